@@ -381,13 +381,6 @@ def test_a_module_that_was_initialized_twice(setup):
         assert_holds(engine, weights(seed=seed))
 
 
-def test_a_pattern_that_matches_nothing_warns(tmp_path):
-    with pytest.warns(UserWarning, match="No name matches 'head'"):
-        zeroload.load(Net(), weights(), exclude=["head", "body.*"])
-    with pytest.warns(UserWarning, match="No name matches 'head'"):
-        zeroload.save(Net(), tmp_path, exclude="head")
-
-
 def test_key_and_tag_are_never_ignored(tmp_path):
     torch.save({"model": weights(), "ema": weights(seed=2)}, tmp_path / "two.pt")
     for source, options in ((zeroload.open(tmp_path / "two.pt"), {"key": "ema"}), (weights(), {"tag": "step1"})):

@@ -4,7 +4,6 @@ import errno
 import os
 import socket
 import time
-import warnings
 import zipfile
 
 import pytest
@@ -238,15 +237,3 @@ def test_float8_is_never_cast_away_from_its_scales(tmp_path):
     with pytest.raises(zeroload.UnsupportedError, match="scale"):
         zeroload.load(layer(torch.bfloat16), tmp_path / "out.safetensors", exclude="*scale*")
     assert zeroload.verify(quantized, tmp_path / "out.safetensors").ok
-
-
-@pytest.mark.ranks(2)
-def test_weights_that_were_set_without_their_masters_warn(tmp_path):
-    engine = trained("2-bf16")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        zeroload.save(engine, tmp_path, resumable=True)
-    engine.module.body[0].load_state_dict({"weight": torch.ones(5, 7)}, strict=False)
-    for options in ({"dtype": torch.float32}, {"resumable": True}):
-        with pytest.warns(UserWarning, match=r"without their fp32 masters.*: body\.0\.weight\. Set"):
-            zeroload.save(engine, tmp_path, **options)

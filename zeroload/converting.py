@@ -72,6 +72,7 @@ def convert(
     with checkpoint.open(source, rename=rename) as opened:
         contents = opened._contents
         selected = set(selection.of([*opened, *contents.unreadable]))
+        selection.require_matches([*opened, *contents.unreadable])
         _require_whole(contents, selected, chosen=include is not None or exclude is not None)
         ties = {tensor: tuple(name for name in names if name in selected) for tensor, names in contents.ties().items()}
         tensors = [tensor for tensor, names in ties.items() if names]
@@ -104,7 +105,6 @@ def convert(
     report.reason, report.notes = "one process", opened.notes
     report.tensors, report.bytes_written, report.seconds = len(entries), layout.nbytes, time.monotonic() - started
     report.skipped_keys += state.record.lost_client_state if state else []
-    report.notes += selection.complaints([*opened, *contents.unreadable])
     if report.skipped_keys:
         warnings.warn(f"Not saved, because it is not plain data: {shorten(report.skipped_keys)}", stacklevel=2)
     return report

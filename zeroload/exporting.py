@@ -13,7 +13,6 @@ import torch
 
 from zeroload import dtypes
 from zeroload.cluster.team import digest
-from zeroload.errors import shorten
 from zeroload.formats import plain
 from zeroload.formats.memory import as_stored
 from zeroload.formats.nested import is_extra_state
@@ -84,13 +83,7 @@ class Export:
         live = {id(reading(tensor)): tensor for tensor in model.tensors}
         selection = selection or Selection()
         selected = selection.of(state)
-        self.complaints = selection.complaints(state)
-        """What the user must be warned of."""
-        if exact and (stale := mover.team.union("comparing masters", model.stale_masters())):
-            self.complaints.append(
-                f"These were changed without their fp32 masters, so the next step would undo that, and the masters "
-                f"are what is written: {shorten(sorted(stale))}. Set weights with zeroload.load."
-            )
+        selection.require_matches([*state, *model.by_name])
         if trainable_only:
             frozen = {id(reading(t)) for t in model.tensors if t.is_parameter and not t.tensor.requires_grad}
             selected = [name for name in selected if id(state[name]) not in frozen]

@@ -10,17 +10,13 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from zeroload import dtypes
 from zeroload.errors import CheckpointError, shorten
-from zeroload.formats import plain
+from zeroload.formats import numbers, plain
 from zeroload.formats.nested import is_extra_state
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.runs import Run
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # A megabyte of float32, which stays in the CPU's cache through a few passes.
 _CHUNK_ELEMENTS = 1 << 18
@@ -92,7 +88,7 @@ def _damage(contents: Contents) -> list[str]:
 def _is_finite(data: bytearray, dtype: str) -> bool:
     import numpy
 
-    values = _numbers(data, dtype)
+    values = numbers.values_of(data, dtype)
     return values is None or bool(numpy.isfinite(values).all())
 
 
@@ -151,7 +147,7 @@ def _distance(a: StoredTensor, b: StoredTensor) -> float:
             continue
         import numpy
 
-        x, y = _numbers(one, a.dtype), _numbers(other, b.dtype)
+        x, y = numbers.values_of(one, a.dtype), numbers.values_of(other, b.dtype)
         if x is None or y is None:
             return math.inf
         with numpy.errstate(all="ignore"):
@@ -167,18 +163,3 @@ def _distance(a: StoredTensor, b: StoredTensor) -> float:
 def _chunks(tensor: StoredTensor) -> Iterator[bytearray]:
     for run in Run(0, tensor.numel).chunks(_CHUNK_ELEMENTS):
         yield tensor.bytes_of(*run)
-
-
-def _numbers(data: bytearray, dtype: str) -> NDArray[Any] | None:
-    """None for types that are only bits."""
-    import numpy
-
-    if dtype == "bfloat16":
-        return (numpy.frombuffer(data, "u2").astype("u4") << 16).view("f4")
-    if dtype == "complex32":
-        return numpy.frombuffer(data, "f2").astype("f4").view("c8")
-    if dtype in dtypes.FLOAT8:
-        import torch
-
-        return torch.frombuffer(data, dtype=dtypes.to_torch(dtype)).float().numpy()
-    return None if dtype.startswith(("bits", "float4")) else numpy.frombuffer(data, dtype)

@@ -69,7 +69,6 @@ def load_into(
     check_on_mismatch(on_mismatch)
     call.model.require_masters()
     report.notes += offer.notes
-    call.warn(report, *offer.complaints)
     forms = optimizer_state.forms_of(call.model.buffers) if reset_optimizer else {}
     exchanged = next((source.exchanged_because for source in offer.sources if source.exchanged_because), None)
     loaded: list[Pair] = []

@@ -76,15 +76,18 @@ class Selection:
         selected = [name for name in names if name in self]
         if names and not selected:
             raise ValueError(
-                f"include and exclude leave out every name. They are glob patterns such as 'encoder.*', "
-                f"matched against whole names: {shorten(names)}"
+                f"include and exclude leave out every name. They are modules' names, or glob patterns such as "
+                f"'*.bias'. The names are {shorten(names)}"
             )
         return selected
 
-    def complaints(self, names: Collection[str]) -> list[str]:
-        """A pattern that matches nothing is mostly a mistake, such as "head" for "head.*"."""
-        idle = [repr(glob) for glob in self._globs if not any(fnmatch.fnmatchcase(name, glob) for name in names)]
-        return [f"No name matches {shorten(idle)}. Patterns match whole names, as 'head.*' does."] if idle else []
+    def require_matches(self, names: Collection[str]) -> None:
+        """A pattern that matches nothing is a mistake that would leave weights out, or let them in."""
+        if idle := [repr(glob) for glob in self._globs if not any(map(re.compile(_expression(glob)).match, names))]:
+            raise ValueError(
+                f"In include or exclude, no name matches {shorten(idle)}. Correct it or take it out. "
+                f"The names are {shorten(dict.fromkeys(names))}."
+            )
 
 
 def _globs(option: str, patterns: Patterns) -> list[str] | None:
@@ -97,7 +100,12 @@ def _globs(option: str, patterns: Patterns) -> list[str] | None:
 
 
 def _compile(globs: list[str] | None) -> re.Pattern[str] | None:
-    return None if globs is None else re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
+    return None if globs is None else re.compile("|".join(map(_expression, globs)) or "(?!)")
+
+
+def _expression(glob: str) -> str:
+    """A module's name means all its tensors."""
+    return f"{fnmatch.translate(glob)}|{fnmatch.translate(glob.removesuffix('.') + '.*')}"
 
 
 def resolve_prefixes(names: Collection[str], model_names: Collection[str], base_prefix: str = "") -> dict[str, str]:

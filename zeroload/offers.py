@@ -66,7 +66,7 @@ class Offer:
         self._unhooked: set[Source] = set()
         for source in sources:
             self._add(source, rename)
-        self.complaints = selection.complaints([*self._model_names, *self.source_names])
+        selection.require_matches([*self._model_names, *self.source_names])
         for name in view.idle(self._selected):
             del self._selected[name]
 

@@ -173,10 +173,9 @@ def _prepare(call: Call, options: _Options) -> _Prepared:
     entries = [layouts.Entry(tuple(tensor.names), tensor.source.shape, tensor.dtype) for tensor in tensors]
     if not entries and not export.extra_state:
         raise ValueError("There is nothing to save: the model has no tensors, or the options leave none.")
-    state, complaints = None, export.complaints
+    state = None
     if options.resumable:
         exact = export_as(torch.float32)
-        complaints = exact.complaints
         training = training_state(call, tensors, exact, rename, selection, options.client_state)
         state = team.share("naming the training state", new_folder_name()), training
         tensors += [Exported([*names], one, one.dtype, device.CPU) for _, names, one in training.distinct()]
@@ -195,7 +194,6 @@ def _prepare(call: Call, options: _Options) -> _Prepared:
         side_files = view.side_files(layouts.main_dtype(entries)) | history.side_files()
 
     report = SaveReport(layout.paths, list(export.not_plain), tensors=len(entries), bytes_written=layout.nbytes)
-    call.warn(report, *complaints)
     if report.skipped_keys:
         call.warnings.append(f"Not saved, because it is not plain data: {shorten(report.skipped_keys)}")
     return _Prepared(export, tensors, layout, side_files, history, report, len(export.hooked))

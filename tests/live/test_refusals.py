@@ -168,8 +168,9 @@ def renamed(optimizer, monkeypatch):
 
 def reordered(optimizer, monkeypatch):
     monkeypatch.setattr(deepspeed, "__version__", "0.99.0")
-    flipped = [master.detach().flip(0) for master in optimizer.fp32_partitioned_groups_flat]
-    monkeypatch.setattr(optimizer, "fp32_partitioned_groups_flat", flipped)
+    sizes = [len(master) for master in optimizer.fp32_partitioned_groups_flat]
+    backwards = {key: [at, sizes[at] - start - n, n] for key, (at, start, n) in optimizer.grad_position.items()}
+    monkeypatch.setattr(optimizer, "grad_position", backwards)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zeroload.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError, shorten
-from zeroload.formats import distributed, rounding, safetensors_file, tags, torch_file, training
+from zeroload.formats import attaching, distributed, rounding, safetensors_file, tags, torch_file
 from zeroload.formats.sniffing import kind_of
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.training import Training
@@ -211,7 +211,7 @@ def _read_file(files: Files, path: Path, key: str | None) -> Contents:
     if kind == "json" or path.name in folders.ALL_POINTS:
         contents.homes = [path.parent]
         if state := contents.facts.pop("training state", None):
-            training.attach(files, path.parent / state, contents)
+            attaching.attach(files, path.parent / state, contents)
     return contents
 
 

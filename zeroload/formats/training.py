@@ -10,16 +10,14 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from zeroload import dtypes
 from zeroload.errors import CheckpointError, UnsupportedError
-from zeroload.formats import limits, plain, safetensors_file
-from zeroload.formats.stored import Contents, StoredTensor
+from zeroload.formats import limits, plain
 from zeroload.formats.unpickling import as_key
 from zeroload.storage import folder as folders
-from zeroload.storage.local import File, Files, exists, is_folder
+from zeroload.storage.local import File
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -142,36 +140,8 @@ def encode(record: Record, files: Mapping[str, list[str]]) -> bytes:
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def attach(files: Files, folder: Path, contents: Contents) -> None:
-    """Give the weights of a resumable save their masters, and the way to the rest of their state."""
-    if not is_folder(folder):
-        contents.notes.append(f"{folder} is gone, so {contents.label} has no masters and can't be resumed.")
-        return
-    record, listed = _decode(files.open(folder / RECORD_NAME))
-
-    def read(role: str) -> dict[str, StoredTensor]:
-        tensors: dict[str, StoredTensor] = {}
-        for name in listed.get(role, ()):
-            if not exists(folder / name):
-                raise CheckpointError(
-                    f"{folder / name} is missing. Copy it again, or use another tag. For the weights alone, "
-                    f"use zeroload.load{f' after removing {folder}' if role == MASTERS else ''}."
-                )
-            tensors |= safetensors_file.read(files.open(folder / name)).tensors
-        return tensors
-
-    for name, master in read(MASTERS).items():
-        if name not in contents.tensors or contents.tensors[name].shape != master.shape:
-            raise CheckpointError(
-                f"The master of {name} in {folder} fits no tensor of {contents.label}. If the weights were edited, "
-                "remove that folder."
-            )
-        contents.tensors[name] = master
-    contents.facts |= {"resumable": f"version {VERSION}", "step": record.global_steps}
-    contents.training = lambda: Training(record, {role: read(role) for role in listed if role != MASTERS})
-
-
-def _decode(file: File) -> tuple[Record, dict[str, list[str]]]:
+def decode(file: File) -> tuple[Record, dict[str, list[str]]]:
+    """The record, and each role's files."""
     values = folders.read_json(file)
     version = values.get("version") if isinstance(values, dict) else None
     if isinstance(version, int) and version > VERSION:

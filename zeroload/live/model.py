@@ -12,7 +12,6 @@ from torch import nn
 
 from zeroload.cluster.team import Team, digest
 from zeroload.errors import UnsupportedError, shorten
-from zeroload.formats.memory import flat_values
 from zeroload.live import engines, joining, layouts, optimizers, partitions, releases
 from zeroload.live.groups import Groups
 from zeroload.live.refusals import refuse_unsupported
@@ -22,7 +21,6 @@ from zeroload.runs import Placement, Run
 T = TypeVar("T")
 
 EXTRA_STATE = "_extra_state"
-_SAMPLED_ELEMENTS = 64
 
 
 class LiveModel:
@@ -72,7 +70,9 @@ class LiveModel:
         for optimizer in self._optimizers:
             partitions.repoint_offloaded(optimizer)
             self.unreachable = self.unreachable or optimizers.unknown(optimizer)
-            self.buffers += [] if self.unreachable else optimizers.buffers(optimizer, self._groups)
+            buffers = [] if self.unreachable else optimizers.buffers(optimizer, self._groups)
+            releases.check_layout(optimizer, buffers)
+            self.buffers += buffers
         updated = {id(parameter): piece for buffer in self.buffers for parameter, piece in buffer.pieces}
         self._of_held: dict[int, LiveTensor] = {}
         by_name: dict[str, LiveTensor] = {}
@@ -115,11 +115,6 @@ class LiveModel:
         if self._joined:
             return
         self._joined = True
-        if releases.is_untested() and (stale := self.stale_masters()):
-            raise releases.moved(
-                f"what should be the masters of {shorten(stale)} don't round to the weights; if those were set by "
-                "hand, call engine.optimizer.refresh_fp32_params() first"
-            )
         if not self.is_split:
             layout = [(t.names, t.shape, t.dtype, t.in_step, t.shards[0].has_master) for t in self.tensors]
             partitioned = [t.shards[0].weight.partition_of is None for t in self.tensors]
@@ -183,19 +178,6 @@ class LiveModel:
                 has_state = all(buffer.optimizer.state.get(buffer.memory) for buffer in self.buffers)
                 if has_state and not getattr(optimizer, "offloaded_states", None):
                     optimizer._lazy_init_hp_params_optimizer_state()
-
-    def stale_masters(self) -> list[str]:
-        """The tensors whose weight, by a sample from this rank's memory, is no longer its master rounded."""
-        names, verdicts = [], []
-        for tensor, shard in self.held():
-            if shard.master and shard.master.run.length and not any(piece.file for piece in shard.pieces):
-                sample = Run(shard.master.run.offset, min(shard.master.run.length, _SAMPLED_ELEMENTS))
-                weight, master = (flat_values(piece.memory.detach(), piece.locate(sample)) for piece in shard.pieces)
-                names.append(tensor.names[0])
-                # Within a rounding step, since a fused optimizer may round in its own way.
-                close = torch.isclose(weight.float(), master.to(weight.device).float(), 2**-7, 2**-23, equal_nan=True)
-                verdicts.append(close.all())
-        return [name for name, close in zip(names, verdicts, strict=True) if not close]
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:

@@ -27,6 +27,8 @@ class Piece(NamedTuple):
     """The swap file that has the elements in place of `memory`, which then gives only their type."""
     columns: Strided | None = None
     """Where the elements lie in `memory`, if not side by side."""
+    weight: Piece | None = None
+    """Set on a master that is to be read. Where the master no longer rounds to this weight, the weight is read."""
 
     def locate(self, run: Run) -> Run:
         """Where a part of the run lies in `memory`."""
@@ -36,11 +38,13 @@ class Piece(NamedTuple):
         """The piece of a tensor that consists of these elements. One run of them may be put `at` another place."""
         held = elements.inside(self.run)
         first = self.start + elements.offset - self.run.offset
+        weight = self.weight and self.weight.picked(elements, at)
         if elements.rows > 1:
             placement = self.placement._replace(through=elements) if self.placement.share else self.placement
-            return Piece(placement, held, self.memory, columns=elements._replace(offset=first))
+            return Piece(placement, held, self.memory, columns=elements._replace(offset=first), weight=weight)
         placement = self.placement.shifted(elements.offset - at)
-        return Piece(placement, Run(at + held.offset, held.length), self.memory, first + held.offset, file=self.file)
+        run = Run(at + held.offset, held.length)
+        return Piece(placement, run, self.memory, first + held.offset, file=self.file, weight=weight)
 
 
 class Part(NamedTuple):

@@ -25,6 +25,8 @@ def is_landing(piece: Piece) -> bool:
 
 def read(piece: Piece, run: Run, space: Callable[[], torch.Tensor]) -> torch.Tensor:
     """As a contiguous 1-D tensor: a view, a copy, or the host memory that `space` gives."""
+    if piece.weight:
+        return _refined(read(piece._replace(weight=None), run, space), piece.weight, run)
     if piece.file:
         values = space()
         nvme.read(piece.file, piece.locate(run).offset * values.element_size(), device.host_bytes(values))
@@ -49,6 +51,16 @@ def write_now(piece: Piece, run: Run, values: torch.Tensor) -> None:
     if values.dtype != dtype or not device.is_host(values):
         values = device.host_buffer(run.length * dtype.itemsize, pinned=False).view(dtype).copy_(values)
     nvme.write(piece.file, piece.locate(run).offset * dtype.itemsize, device.host_bytes(values))
+
+
+def _refined(masters: torch.Tensor, weight: Piece, run: Run) -> torch.Tensor:
+    dtype = weight.memory.dtype
+    weights = read(weight, run, lambda: device.host_buffer(run.length * dtype.itemsize, pinned=False).view(dtype))
+    weights, rounded = weights.to(masters.device), masters.to(dtype)
+    # The usual case, by the fastest test. On a device it would make the host wait.
+    if device.is_host(masters) and torch.equal(rounded.view(torch.uint8), weights.view(torch.uint8)):
+        return masters
+    return torch.where(rounded == weights, masters, weights)
 
 
 def _fill(piece: Piece, run: Run, values: torch.Tensor, copy: Callable[[torch.Tensor, torch.Tensor], object]) -> None:

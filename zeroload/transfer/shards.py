@@ -89,9 +89,11 @@ def source_of(tensor: LiveTensor, pieces: Callable[[Shard], list[Piece]]) -> Sou
 
 
 def reading(tensor: LiveTensor, exact: bool = False) -> Source:
-    """What forward sees, or if `exact` the master where there is one."""
-    exact = exact and all(shard.master for shard in tensor.shards if shard.numel)
-    return source_of(tensor, lambda shard: shard.pieces if exact else [shard.weight])
+    """What forward sees, and if `exact`, with the bits that a master adds to it."""
+    masters = [shard.master for shard in tensor.shards if shard.numel]
+    if not (exact and all(one and dtypes.rounds(dtypes.from_torch(one.memory.dtype), tensor.dtype) for one in masters)):
+        return source_of(tensor, lambda shard: [shard.weight])
+    return source_of(tensor, lambda one: [one.master._replace(weight=one.weight) if one.master else one.weight])
 
 
 def memories(source: Source) -> list[Memory]:

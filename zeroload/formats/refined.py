@@ -1,0 +1,47 @@
+"""Stored weights with their masters' precision. The weights are the truth: a master only adds the bits below them."""
+
+from __future__ import annotations
+
+from zeroload import dtypes
+from zeroload.formats import numbers
+from zeroload.formats.stored import StoredTensor
+from zeroload.runs import Run
+
+# The passes over a block stay in the CPU's cache.
+_BLOCK_ELEMENTS = 1 << 16
+
+
+class Refined(StoredTensor):
+    """Each element is the master's where that rounds to the weight, and else the weight's."""
+
+    def __init__(self, weight: StoredTensor, master: StoredTensor) -> None:
+        super().__init__(weight.shape, "float64" if master.dtype == "float64" else "float32")
+        self.weight, self.master = weight, master
+
+    @property
+    def reads_ahead(self) -> bool:
+        return self.weight.reads_ahead and self.master.reads_ahead
+
+    def read(self, offset: int, into: memoryview) -> None:
+        import numpy
+
+        values = numpy.frombuffer(into, self.dtype)
+        if self.master.dtype == self.dtype:
+            self.master.read(offset, into)
+        else:
+            values[:] = numbers.values_of(self.master.bytes_of(offset, len(values)), self.master.dtype)
+        dtype, itemsize = self.weight.dtype, dtypes.ITEMSIZE[self.weight.dtype]
+        data = memoryview(self.weight.bytes_of(offset, len(values)))
+        for block in Run(0, len(values)).chunks(_BLOCK_ELEMENTS):
+            masters = values[block.offset : block.stop]
+            weights = numbers.values_of(data[block.offset * itemsize : block.stop * itemsize], dtype)
+            assert weights is not None
+            stale = (numbers.rounded(masters, dtype) != weights) | numpy.isnan(masters)
+            if stale.any():
+                numpy.copyto(masters, weights, where=stale)
+
+
+def refined(weight: StoredTensor, master: StoredTensor) -> StoredTensor:
+    """The weight alone, if the master has nothing to add: another tool may have cast or resized it."""
+    adds = weight.shape == master.shape and weight.dtype in dtypes.FLOATS and dtypes.rounds(master.dtype, weight.dtype)
+    return Refined(weight, master) if adds else weight
