@@ -67,6 +67,7 @@ class Offer:
         for source in sources:
             self._add(source, rename)
         selection.require_matches([*self._model_names, *self.source_names])
+        view.check(selection)
         for name in view.idle(self._selected):
             del self._selected[name]
 
@@ -78,7 +79,7 @@ class Offer:
         self._unhooked.update(source.values[name] for name in source.unhooked if self.hooked and name in source.values)
         names = new_names([*source.values, *source.unreadable], rename)
         renamed, unreadable = rekeyed(source.values, names), rekeyed(source.unreadable, names)
-        translated = self.view.apply(renamed, unreadable, source.label, source.home, self._selection)
+        translated = self.view.apply(replace(source, values=renamed, unreadable=unreadable), self._selection)
         if translated is not renamed:
             source = replace(source, values=translated, unreadable=unreadable)
             names = {name: name for name in (*translated, *unreadable)}
@@ -120,6 +121,8 @@ class Offer:
                 yield self._fill(part, waiting)
                 part = Part()
         yield self._fill(part, waiting)
+        if self._call.team.verb in ("load", "resume"):
+            self.view.remember(self._selection)
 
     def _run_hooks(self, root: str, given: dict[str, Any], part: Part) -> None:
         call, selection = self._call, self._selection

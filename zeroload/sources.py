@@ -28,6 +28,8 @@ from zeroload.formats import nested, plain, reading
 from zeroload.formats.memory import MemoryTensor, as_stored, as_tensor
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.training import Training
+from zeroload.hf import adapters
+from zeroload.hf.adapter_configs import Settings, settings_of
 from zeroload.live import engines, partitions
 from zeroload.live.model import LiveModel
 from zeroload.runs import Placement
@@ -54,8 +56,10 @@ class Opened:
     training: Training[Source] | None = None
     """Only where it was asked for."""
     exchanged_because: str | None = None
-    home: Path | None = None
-    """The folder with its config, on the ranks that read it."""
+    homes: list[Path] = field(default_factory=list)
+    """The folders with its configs, on the ranks that read it."""
+    adapter_configs: dict[str, Settings] = field(default_factory=dict)
+    """By name, if it is a live PEFT model."""
 
 
 class _Wanted(NamedTuple):
@@ -125,7 +129,7 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Opened:
         own = _describe(call, contents, training, lambda stored: _readable(stored, places[stored]))
     if own and not without:
         return replace(own, exchanged_because=outcome.advice or "as asked")
-    outline = replace(_mapped(own, _outline), home=None) if own and team.rank == readers[0] else None
+    outline = replace(_mapped(own, _outline), homes=[]) if own and team.rank == readers[0] else None
     outline = team.share(f"describing {step}", outline, readers[0])
     opened = own or outline
     opened.exchanged_because = f"{name_ranks(without)} did not have {opened.label}"
@@ -143,7 +147,8 @@ def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Opened:
         training = contents.training() if wanted.training and contents.training else None
         own = _describe(call, contents, training, tag.locate)
     tag.answer()
-    outline = call.team.share(f"describing {wanted.step}", own and _mapped(own, _outline), tag.describer)
+    outline = own and replace(_mapped(own, _outline), homes=[])
+    outline = call.team.share(f"describing {wanted.step}", outline, tag.describer)
     opened = _mapped(own or outline, tag.readable)
     opened.exchanged_because = f"the files of {opened.label} are spread over hosts"
     return opened
@@ -204,7 +209,8 @@ def _open_model(call: Call, source: Any) -> Opened:
     values = {name: tensor.source for tensor in export.tensors for name in tensor.names}
     values.update({name: plain.thaw(value, as_tensor) for name, value in export.extra_state.items()})
     label = f"the source model ({type(model.module).__name__})"
-    return Opened(label, values | export.not_plain, versions=export.versions)
+    configs: dict[str, Settings] = {name: settings_of(one) for name, one in adapters.configs(model.module).items()}
+    return Opened(label, values | export.not_plain, versions=export.versions, adapter_configs=configs)
 
 
 def _outline(source: Source) -> Source:
@@ -249,5 +255,5 @@ def _describe(
         contents.versions,
         contents.unhooked,
         training.mapped(source) if training else None,
-        home=contents.homes[-1] if contents.homes else None,
+        homes=contents.homes,
     )

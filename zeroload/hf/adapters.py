@@ -8,26 +8,23 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
-from zeroload.errors import MismatchError, UnsupportedError
+from zeroload.errors import UnsupportedError
+from zeroload.hf import adapter_configs
 from zeroload.hf.models import is_transformers, read_files
 from zeroload.hooks.standins import Computed
 from zeroload.live.model import LiveModel
 from zeroload.live.partitions import is_partitioned
 from zeroload.patching import replaced
 from zeroload.runs import Placement
-from zeroload.storage import folder as folders
-from zeroload.storage.local import File, is_file
 from zeroload.tracing import Traced
 from zeroload.transfer.ends import Source
 from zeroload.transfer.mover import Mover
 
-CONFIG_NAME = "adapter_config.json"
 _FILE_PREFIX = "base_model.model."
-# These change what an adapter's weights mean, and leave their shapes alone.
-_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
+FROM_ADAPTER = "_zeroload_from_adapter"
+"""Marks a base weight, or a `modules_to_save` copy, whose values came from an adapter's file."""
 
 
 def has_adapters(module: Any) -> bool:
@@ -102,6 +99,71 @@ def base_names(model: LiveModel, adapters: list[str]) -> dict[str, list[str]]:
     return names
 
 
+def base_change(module: Any, adapter: str) -> str | None:
+    return adapter_configs.base_change(vars(module.peft_config[adapter]))
+
+
+def changed_base(model: LiveModel) -> set[str]:
+    """The base weights that an adapter, active or not, changed when it was made."""
+    return weights_under(model, [name for name in configs(model.module) if base_change(model.module, name)])
+
+
+def weights_under(model: LiveModel, adapters: list[str]) -> set[str]:
+    """The weights of the linear layers that have one of these LoRA adapters."""
+    layers = (p for p, layer in model.modules.items() if any(a in layer._modules.get("lora_A", ()) for a in adapters))
+    return {f"{prefix}base_layer.weight" for prefix in layers}.intersection(model.by_name)
+
+
+def name_in_file(model: LiveModel, name: str, adapter: str) -> str:
+    """What a tensor of the base is called in a `PeftModel` that has only this adapter."""
+    kept, prefix = [], ""
+    for part in name.split("."):
+        above: Any = model.modules.get(prefix)
+        if part == "base_layer" and hasattr(above, "_all_available_adapter_names"):
+            is_there = adapter in above._all_available_adapter_names()
+        else:
+            is_there = part != "original_module" or adapter in getattr(above, "modules_to_save", [adapter])
+        kept += [part] * is_there
+        prefix += f"{part}."
+    return _FILE_PREFIX * is_transformers(model.module) + ".".join(kept)
+
+
+def beyond_adapter(model: LiveModel, adapter: str, resumable: bool) -> dict[str, str]:
+    """What else sets the model apart from its base, each with its name in the adapter's file, where PEFT finds it."""
+    all_adapters, base = configs(model.module), base_of(model.module)
+    originals = {now[0] for now in base_names(model, []).values()}
+    # PEFT repeats only this adapter's own change.
+    unrepeated = [
+        name
+        for name in all_adapters
+        if (way := base_change(model.module, name)) and not (name == adapter and adapter_configs.is_repeatable(way))
+    ]
+    changed = weights_under(model, unrepeated)
+
+    def may_differ(name: str) -> bool:
+        tensor = model.by_name.get(name)
+        if tensor is None:
+            return resumable
+        if tensor.is_parameter:
+            is_trained = tensor.tensor.requires_grad or any(shard.updated for shard in tensor.shards)
+            return is_trained or name in changed or FROM_ADAPTER in vars(tensor.tensor)
+        owner = model.modules.get(name.removesuffix(name.rpartition(".")[2]))
+        if getattr(base, "is_quantized", False):  # Some quantizers keep all the weights in buffers.
+            return getattr(owner, "track_running_stats", False)
+        # Those of transformers' own modules are constants, and inference engines refuse an adapter that has them.
+        return resumable or not type(owner).__module__.startswith("transformers.")
+
+    found = {}
+    for name in filter(may_differ, [*model.by_name, *model.with_extra_state("get_extra_state")]):
+        if name in originals:
+            found[name] = name_in_file(model, name, adapter)
+        elif all_adapters.keys().isdisjoint(name.split(".")):
+            found[name] = name
+        elif resumable and name in model.by_name and model.by_name[name].tensor.requires_grad:
+            found[name] = name  # Of another adapter that trains too.
+    return found
+
+
 def adapter_state(model: LiveModel, mover: Mover, state: Mapping[str, Any], adapter: str) -> dict[str, Source]:
     """Collective. What PEFT would write for the adapter, from the model's state dict of sources."""
     pick = functools.partial(_picked, model, state, adapter, mover.everyone)
@@ -162,24 +224,13 @@ def encodes_prompt(config: Any) -> bool:
     return config.is_prompt_learning and not config.inference_mode and not is_table
 
 
-def side_files(module: Any, adapter: str) -> dict[str, bytes]:
+def side_files(module: Any, adapter: str, with_changed_base: bool) -> dict[str, bytes]:
     config, base = copy.deepcopy(module.peft_config[adapter]), base_of(module)
     config.inference_mode = True
+    if with_changed_base and not adapter_configs.is_repeatable(base_change(module, adapter)):
+        config.init_lora_weights = True  # Else PEFT would want the data that it was started with.
     config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
     auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else auto_mapping)
         return read_files(folder)
-
-
-def check_scaling(module: Any, adapter: str, label: str, home: Path | None) -> None:
-    """Refuse an adapter file whose config, if this rank can see one, gives its weights another scale."""
-    if not home or Path(label).name not in folders.ADAPTER_POINTS or not is_file(path := home / CONFIG_NAME):
-        return
-    saved, live = folders.read_json(File(path), unique=False), module.peft_config[adapter]
-    for key in _SCALING:
-        if hasattr(live, key) and key in saved and (saved[key] or None) != (getattr(live, key) or None):
-            raise MismatchError(
-                f"{path} has {key}={saved[key]!r}, and the model's adapter {adapter!r} has {getattr(live, key)!r}, so "
-                "the same weights would give another model. Build the adapter from that config. The model is unchanged."
-            )

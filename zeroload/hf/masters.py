@@ -6,6 +6,7 @@ whatever was done to the model since it was loaded stays done. Each rank reads i
 
 from __future__ import annotations
 
+import glob
 import warnings
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from zeroload import dtypes
 from zeroload.call import collective
 from zeroload.errors import CheckpointError, MismatchError, UnsupportedError
 from zeroload.fallback import TIMEOUT_SECONDS
+from zeroload.hf import adapters
 from zeroload.hf.pretrained import FILES, open_shards, version_of
 from zeroload.hf.views import Inbound
 from zeroload.live.tensors import Piece, Shard
@@ -41,12 +43,13 @@ def make_exact(engine: Any) -> None:
 
 
 def _from_files(module: Any, engine: Any, files: dict[str, object]) -> None:
-    with collective("load", module, engine, "auto", None, TIMEOUT_SECONDS, False) as call:
+    with collective("train", module, engine, "auto", None, TIMEOUT_SECONDS, False) as call:
         if not any(map(_finer_master, (shard for tensor in call.model.tensors for shard in tensor.shards))):
             return
         if changed := call.team.union("checking the files", (f for f, old in files.items() if version_of(f) != old)):
             raise CheckpointError(f"{min(changed)} has changed since from_pretrained read it.")
-        offer = Offer(call, [open_shards(call, list(files))], None, Selection(), Inbound(call.model, call.mover))
+        unchanged = Selection(exclude=[*map(glob.escape, adapters.changed_base(call.model))] or None)
+        offer = Offer(call, [open_shards(call, list(files))], None, unchanged, Inbound(call.model, call.mover))
         for part in offer.parts():
             moves = []
             for name, source, tensor, run in match(part.wanted, part.values, "resize").pairs:

@@ -6,7 +6,7 @@ import copy
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,14 @@ def tie_aliases(model: Any, names: Iterable[str]) -> set[str]:
     from transformers.modeling_utils import _get_tied_weight_keys
 
     return _searched(_get_tied_weight_keys(model), names)  # Before 5.0 they were patterns.
+
+
+def tied_again(model: Any, state: Mapping[str, Any]) -> set[str]:
+    """The names to which `from_pretrained`, going by the config as it is now, gives the value that they have."""
+    if not hasattr(model, "get_expanded_tied_weights_keys"):
+        return tie_aliases(model, state)
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return {alias for alias in tie_aliases(model, state) if state.get(ties.get(alias)) is state[alias]}
 
 
 def side_files(model: Any, dtype: str | None, untied: bool = False) -> dict[str, bytes]:

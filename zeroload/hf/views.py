@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from zeroload.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.errors import CheckpointError, MismatchError, UnsupportedError, shorten
+from zeroload.hf import adapter_configs, conversions, merging, models
 from zeroload.hf import adapters as peft_models
-from zeroload.hf import conversions, merging, models
 from zeroload.live.model import LiveModel
 from zeroload.mapping import Selection, rekeyed, resolve_prefixes
 from zeroload.storage import local
@@ -16,31 +17,35 @@ from zeroload.storage.folder import ENTRY_POINTS, format_of
 from zeroload.transfer.ends import Source
 from zeroload.transfer.mover import Mover
 
+if TYPE_CHECKING:
+    from zeroload.sources import Opened
+
 
 class Inbound:
     """Gives the sources of one load the model's names. `rules` are those of a running `from_pretrained`."""
 
     def __init__(self, model: LiveModel, mover: Mover, adapter: str | None = None, rules: list[Any] | None = None):
-        self._model = model
+        self._model, self._team = model, mover.team
         self._adapters = peft_models.chosen(model.module, adapter) if rules is None else []
         self.base = peft_models.base_of(model.module)
         self._base_names = peft_models.base_names(model, self._adapters) if self._adapters else {}
         originals = {name: model.by_name[now[0]] for name, now in self._base_names.items() if now[0] in model.by_name}
         self._conversions = conversions.Conversions(self.base, originals or model.by_name, mover.everyone, rules)
         self._given: set[str] = set()
+        # The base's weights and their copies, by the kind of source that gives them last.
+        self._from_base: set[str] = set()
+        self._from_adapter: set[str] = set()
         self._has_adapter = self._has_base = False
 
-    def apply(
-        self, values: dict[str, Any], unreadable: Collection[str], label: str, home: Path | None, selection: Selection
-    ) -> dict[str, Any]:
-        """`values` itself, if the model's library has nothing to say about them."""
+    def apply(self, source: Opened, selection: Selection) -> dict[str, Any]:
+        """Collective. The source's own `values`, if the model's library has nothing to say about them."""
         if not self._adapters and not models.is_transformers(self.base):
-            return values
-        bare = _resolved(values, self._model.by_name, "")
+            return source.values
+        bare = _resolved(source.values, self._model.by_name, "")
         if self._adapters:
-            return self._into_peft(bare, unreadable, label, home, selection)
-        converted = self._conversions.apply(bare, label, selection)
-        return values if converted is bare else converted
+            return self._into_peft(bare, source, selection)
+        converted = self._conversions.apply(bare, source.label, selection)
+        return source.values if converted is bare else converted
 
     def idle(self, names: Collection[str]) -> set[str]:
         """The model's names that this load is not about: a PEFT model takes its base, an adapter, or both."""
@@ -53,32 +58,79 @@ class Inbound:
             wanted |= set(self._file_names(with_embeddings=False).values()) - base
         return set(names) - wanted
 
-    def _into_peft(
-        self, values: dict[str, Any], unreadable: Collection[str], label: str, home: Path | None, selection: Selection
-    ) -> dict[str, Any]:
+    def check(self, selection: Selection) -> None:
+        """Refuse what is wrong with all the sources together."""
+        changed = peft_models.changed_base(self._model) if self._from_base else set()
+        if undone := sorted(name for name in changed & self._from_base if name in selection):
+            raise MismatchError(
+                f"The adapter's init_lora_weights changed {shorten(undone)}, so with the base's own weights there it "
+                "would give another model. Load the base before the adapter is added, and now only the adapter. "
+                "The model is unchanged."
+            )
+
+    def remember(self, selection: Selection) -> None:
+        """After a load, note which weights are now an adapter's, for the next save and the next load of a base."""
+        for name in self._from_base | self._from_adapter:
+            if name in selection and (tensor := self._model.by_name.get(name)):
+                vars(tensor.tensor).pop(peft_models.FROM_ADAPTER, None)
+                if not self._from_adapter.isdisjoint(tensor.names):
+                    vars(tensor.tensor)[peft_models.FROM_ADAPTER] = True
+
+    def _into_peft(self, values: dict[str, Any], source: Opened, selection: Selection) -> dict[str, Any]:
         model, base_names = self._model, self._base_names
-        in_file = self._file_names(with_embeddings=True)
+        originals = {now[0] for now in base_names.values()}
+        in_file = {peft_models.name_in_file(model, name, self._adapters[0]): name for name in originals}
+        in_file |= self._file_names(with_embeddings=True)
         direct = {name: in_file.get(name, name) for name in values if name in in_file or name in model.by_name}
         if computed := [name for name, own in direct.items() if not own]:
             raise UnsupportedError(
-                f"PEFT computes {shorten(computed)} of {label} from this adapter's parameters, and zeroload can't undo "
-                "that. Load it with PeftModel.from_pretrained, before deepspeed.initialize."
+                f"PEFT computes {shorten(computed)} of {source.label} from this adapter's parameters, and zeroload "
+                "can't undo that. Load it with PeftModel.from_pretrained, before deepspeed.initialize."
             )
-        if any(name != own for name, own in direct.items()):
-            peft_models.check_scaling(model.module, peft_models.only(self._adapters), label, home)
         rest = {name: value for name, value in values.items() if name not in direct or name in base_names}
-        rest = _resolved(self._conversions.apply(rest, label, selection), base_names, models.base_prefix(self.base))
-        # A base weight also goes into its `modules_to_save` copy, since that is what forward computes with.
-        result = {now: value for name, value in rest.items() for now in base_names.get(name, [name])}
-        result.update(rekeyed(values, {name: own for name, own in direct.items() if name not in rest}))
+        rest = self._conversions.apply(rest, source.label, selection)
+        rest = _resolved(rest, base_names, models.base_prefix(self.base))
+        direct = {name: own for name, own in direct.items() if name not in rest}
+        result = {now: value for name, value in rest.items() for now in self._places(name)}
+        self._from_base = (self._from_base | result.keys()) - set(direct.values())
+        self._from_adapter -= result.keys()
+        result.update(rekeyed(values, direct))
 
-        originals = {now[0] for now in base_names.values()}
         # A checkpoint without frozen weights still has a few of the base's own names: buffers, biases, ties.
-        mostly_there = 2 * len(originals.intersection([*result, *unreadable])) > len(originals)
-        self._has_base |= mostly_there or any(name in base_names and name not in direct for name in rest)
-        self._has_adapter |= bool(set(direct.values()).intersection(in_file.values()) - originals)
-        self._given.update(name for name in result if name in model.by_name)
+        mostly_there = 2 * len(originals.intersection([*result, *source.unreadable])) > len(originals)
+        self._has_base |= mostly_there or any(name in base_names and name not in in_file for name in rest)
+        self._given.update(result)
+        if of_adapter := set(direct.values()).intersection(in_file.values()) - originals:
+            self._has_adapter = True
+            is_file = any(name != own for name, own in direct.items() if own in of_adapter)
+            self._check_configs(source, is_file)
+            copies = {one for now in base_names.values() for one in now[1:]}
+            self._from_adapter |= (copies | originals if is_file else copies).intersection(direct.values())
         return result
+
+    def _places(self, name: str) -> list[str]:
+        """A base weight also goes into its `modules_to_save` copy, unless that holds what an adapter has learned."""
+        original, *copies = self._base_names.get(name, [name])
+        configs = peft_models.configs(self._model.module)
+
+        def is_learned(own: str) -> bool:
+            tensor = self._model.by_name.get(own)
+            is_marked = tensor is not None and peft_models.FROM_ADAPTER in vars(tensor.tensor)
+            was_loaded = any(configs[one].inference_mode and one in own.split(".") for one in self._adapters)
+            return is_marked or was_loaded or own in self._from_adapter
+
+        return [original, *(own for own in copies if not is_learned(own))]
+
+    def _check_configs(self, source: Opened, is_file: bool) -> None:
+        """Collective. Under the model's own names, a folder's config is the default adapter's, as PEFT saves it."""
+        model, live = self._model, peft_models.configs(self._model.module)
+        beside = peft_models.only(self._adapters) if is_file else "default" if len(live) > 1 else next(iter(live))
+        saved = [(beside, *one) for one in adapter_configs.read(self._team, source.homes).items()]
+        saved += [(name, source.label, settings) for name, settings in source.adapter_configs.items()]
+        for adapter, where, settings in saved:
+            if adapter in live:
+                brings_base = peft_models.weights_under(model, [adapter]) <= self._given - self._from_base
+                adapter_configs.require_same_meaning(settings, where, live[adapter], adapter, brings_base)
 
     def _file_names(self, with_embeddings: bool) -> dict[str, str]:
         names: dict[str, str] = {}
@@ -92,6 +144,16 @@ def _resolved(values: dict[str, Any], model_names: Collection[str], base_prefix:
     return {resolved.get(name, name): value for name, value in values.items()}
 
 
+def _written_out(state: dict[str, Any], tied_again: set[str]) -> dict[str, Any]:
+    """transformers reads no aliases, so each name of a tie that it won't make again gets the data."""
+    firsts: dict[int, str] = {}
+    for name in state:
+        if name not in tied_again:
+            firsts.setdefault(id(state[name]), name)
+    repeated = {name for name in state.keys() - tied_again if firsts[id(state[name])] != name}
+    return {name: copy.copy(value) if name in repeated else value for name, value in state.items()}
+
+
 class Outbound:
     """What an export shows of a model: a PEFT model's adapter or merged weights, and for a file, the stored names."""
 
@@ -99,7 +161,7 @@ class Outbound:
         self._model, self._mover, self._merge_lora = model, mover, merge_lora
         self._adapters = peft_models.chosen(model.module, adapter)
         self._base = peft_models.base_of(model.module)
-        self._to_file = self._as_stored = self._resumable = self._untied = False
+        self._to_file = self._is_folder = self._as_stored = self._resumable = self._untied = self._has_base = False
         self.adapter: str | None = None
         """The adapter, if nothing else is shown."""
 
@@ -107,22 +169,21 @@ class Outbound:
         """Show what the library would save there."""
         if resumable and self._merge_lora:
             raise ValueError("Training can't go on from merged weights: leave out merge_lora or resumable.")
-        is_folder = format_of(destination) is None
+        self._is_folder = format_of(destination) is None
         # One file is for `load_state_dict`, and a `rename` is written in terms of the model's names.
-        self._to_file, self._as_stored, self._resumable = True, is_folder and not renamed, resumable
+        self._to_file, self._as_stored, self._resumable = True, self._is_folder and not renamed, resumable
         if not self._adapters:
             return
         self.adapter = None if self._merge_lora else peft_models.only(self._adapters)
         # A whole model hides an adapter from `load`, and transformers adds a folder's adapter to the model in it.
-        for rival in ENTRY_POINTS if self.adapter else [peft_models.CONFIG_NAME]:
+        for rival in ENTRY_POINTS if self.adapter else [adapter_configs.CONFIG_NAME]:
             if local.exists(destination / rival):
                 raise CheckpointError(f"Readers would still apply {destination / rival}. Save to another folder.")
 
     def state(self, state: dict[str, Any], dtype: str | None) -> dict[str, Any]:
         """Collective. From the model's state dict of sources, the one that filters apply to."""
         if self.adapter:
-            picked = peft_models.adapter_state(self._model, self._mover, state, self.adapter)
-            return picked | self._trained_besides(state, picked) if self._resumable else picked
+            return self._with_the_rest(self.adapter, state)
         if self._merge_lora:
             state = merging.merged_state(self._model, state, self._adapters, dtype, self._mover.everyone)
             self._untied = self._breaks_ties(state)
@@ -130,10 +191,15 @@ class Outbound:
 
     def stored(self, state: dict[str, Any]) -> dict[str, Any]:
         """What the filters left, as it is written. Of a tie's names, the one that transformers keeps is first."""
+        if self.adapter:
+            changed = peft_models.weights_under(self._model, [self.adapter])
+            self._has_base = all(peft_models.name_in_file(self._model, n, self.adapter) in state for n in changed)
         if not self._to_file or self.adapter:
             return state
         never_saved, aliases = models.never_saved(self._base), models.tie_aliases(self._base, state)
         own = {name: value for name, value in state.items() if name not in never_saved}
+        if self._is_folder and models.is_transformers(self._base):
+            own = _written_out(own, models.tied_again(self._base, own))
         parts = [{name: own[name] for name in own if (name in aliases) is tied} for tied in (False, True)]
         if self._as_stored:
             parts = [part and conversions.revert(self._base, part, self._mover.everyone) for part in parts]
@@ -141,14 +207,16 @@ class Outbound:
 
     def side_files(self, dtype: str | None) -> dict[str, bytes]:
         if self.adapter:
-            return peft_models.side_files(self._model.module, self.adapter)
+            return peft_models.side_files(self._model.module, self.adapter, self._has_base)
         return models.side_files(self._base, dtype, self._untied)
 
-    def _trained_besides(self, state: dict[str, Any], picked: dict[str, Source]) -> dict[str, Any]:
-        """What else trains goes into the adapter's file under its own name, or a resumed run would lose it."""
-        written = set(picked.values())
-        trained = (name for name, tensor in self._model.by_name.items() if tensor.tensor.requires_grad)
-        return {name: state[name] for name in trained if name in state and state[name] not in written}
+    def _with_the_rest(self, adapter: str, state: dict[str, Any]) -> dict[str, Any]:
+        picked = peft_models.adapter_state(self._model, self._mover, state, adapter)
+        written = set(map(id, picked.values()))
+        rest = peft_models.beyond_adapter(self._model, adapter, self._resumable)
+        return {
+            new: state[name] for name, new in rest.items() if name in state and id(state[name]) not in written
+        } | picked
 
     def _breaks_ties(self, state: dict[str, Any]) -> bool:
         """An adapter on one side of a tie leaves two weights, which a config that ties them would make one again."""
