@@ -1,7 +1,5 @@
 """A load sticks, in every kind of model and engine."""
 
-import warnings
-
 import deepspeed
 import pytest
 import torch
@@ -267,20 +265,6 @@ def test_inside_zero_init():
         model = Net()
         zeroload.load(model, state if dist.get_rank() == 0 else None)
     assert_holds(engines.initialize(model, "3-fp32"), state)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("setup", ["2-fp16", "3-fp16"])
-def test_a_cast_that_overflows_warns_on_every_rank(setup):
-    engine, state = engines.engine(setup), weights()
-    state["body.0.weight"][0, 0] = float("inf")
-    state["body.2.weight"][0, 0] = 65519
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        zeroload.load(engine, state)
-    state["body.2.weight"][-1, -1] = -65520
-    with pytest.warns(UserWarning, match=r"now inf, in: body\.2\.weight$"):
-        zeroload.load(engine, state)
 
 
 class Counter(nn.Linear):

@@ -145,7 +145,7 @@ def test_casts_other_than_between_floats_must_keep_every_value():
 
 
 def test_loading_nothing_at_all_is_never_silent():
-    with pytest.warns(UserWarning, match="none was loaded"):
+    with pytest.raises(zeroload.MismatchError, match="No name in the mapping"):
         zeroload.load(Net(), {"other": torch.ones(1)}, strict=False)
     with pytest.raises(ValueError, match="leave out every name"):
         zeroload.load(Net(), weights(), include="bodi.*")

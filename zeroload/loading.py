@@ -12,13 +12,14 @@ from torch import nn
 
 from zeroload import dtypes
 from zeroload.call import Call, collective
-from zeroload.checking import check_part, match_part
+from zeroload.checking import check_part, match_part, refuse_overflow
 from zeroload.cluster.team import digest
-from zeroload.errors import UnsupportedError, shorten
+from zeroload.errors import MismatchError, UnsupportedError, shorten
 from zeroload.hf.views import Inbound
 from zeroload.live import optimizer_state, partitions
 from zeroload.live.tensors import LiveTensor, Piece
-from zeroload.mapping import Patterns, Rename, Selection
+from zeroload.live.unwritten import refuse_unwritten_buffers
+from zeroload.mapping import Patterns, Rename, Selection, suggest_rename
 from zeroload.matching import OnMismatch, Pair, check_on_mismatch
 from zeroload.offers import Offer, Part
 from zeroload.reports import LoadReport
@@ -68,11 +69,15 @@ def load_into(
     """Match, check and write the weights, and fill in the report. Returns what was loaded."""
     check_on_mismatch(on_mismatch)
     call.model.require_masters()
+    partitions.require_releasable(call.model.engines)
+    if call.team.verb != "from_pretrained":  # That has just built the model, and with its buffers.
+        refuse_unwritten_buffers(call.model)
     report.notes += offer.notes
     forms = optimizer_state.forms_of(call.model.buffers) if reset_optimizer else {}
     exchanged = next((source.exchanged_because for source in offer.sources if source.exchanged_because), None)
     loaded: list[Pair] = []
-    overflowed = []
+    moved: list[Move] = []
+    has_other_state = False
     for part in offer.parts():
         matched = match_part(offer, part, on_mismatch, report)
         check_part(call, offer, part, matched, report, strict, on_mismatch, written=len(loaded))
@@ -83,12 +88,15 @@ def load_into(
             exchanged = "the source model's tensors are on other ranks"
         call.mover.progress.expect(sum(move.nbytes for move in moves))
         derived.carry_out(call.mover, moves, partial(call.move, writing=True))
-        _set_the_rest(call, offer, part)
+        has_other_state |= _set_the_rest(call, offer, part)
         # Without the sources, which may be what hooks computed.
         loaded += [pair._replace(source=pair.source.outline()) for pair in matched.pairs]
-        overflowed += [move.name for move in moves if move.target.overflowed]
+        moved += [move._replace(source=pair.source) for move, pair in zip(moves, loaded[len(moved) :], strict=True)]
+    if not (loaded or has_other_state or report.mismatched_keys):
+        _refuse_nothing(offer, report)
     written = [pair.tensor for pair in loaded]
     _finish_partitions(call, written)
+    refuse_overflow(call, moved, report)
     if forms:
         names = {id(shard.tensor): tensor.names[0] for tensor, shard in call.model.held(written)}
         if uncorrected := optimizer_state.reset(forms, names):
@@ -98,16 +106,24 @@ def load_into(
     report.tensors, report.bytes_read = len(loaded), call.mover.bytes_read
     report.method, report.reason = call.method_used(len(offer.hooked), exchanged, "every rank has the source")
     cast = [pair for pair in loaded if pair.source.dtype != pair.tensor.dtype]
-    if cast and (inf := sorted(call.team.union("checking casts", overflowed))):
-        call.warn(report, f"Finite values were too large for the model's dtype, and are now inf, in: {shorten(inf)}")
     if rounded := sum(map(_is_rounded, cast)):
         advice = "" if call.model.buffers else " To keep every bit, load after deepspeed.initialize."
         report.notes.append(f"{rounded:,} parameters have no master of full precision and were rounded.{advice}")
     if reset_optimizer and not call.model.buffers:
         report.notes.append("reset_optimizer did nothing: no DeepSpeed engine has an optimizer for this model.")
-    if not loaded and call.model.tensors and report.unexpected_keys:
-        call.warn(report, f"No name in {offer.label} is one of the model's, so none was loaded. See rename=.")
     return loaded
+
+
+def _refuse_nothing(offer: Offer, report: LoadReport) -> None:
+    """`strict=False` forgives some names. If it had to forgive them all, this is another model's checkpoint."""
+    if report.missing_keys and any(source.values for source in offer.sources):
+        renamed = suggest_rename(dict.fromkeys(report.unexpected_keys), dict.fromkeys(report.missing_keys))
+        raise MismatchError(
+            f"No name in {offer.label} is one of those to load, so the model is unchanged. The source has "
+            f"{shorten(name for source in offer.sources for name in source.values)}, and the model needs "
+            f"{shorten(report.missing_keys)}. " + (f"Try rename={renamed!r}." if renamed else "Map them with rename=."),
+            report,
+        )
 
 
 def _plan(call: Call, pairs: list[Pair]) -> list[Move]:
@@ -150,12 +166,15 @@ def _finish_partitions(call: Call, written: list[LiveTensor]) -> None:
             partitions.renew_secondary(shard.tensor)
 
 
-def _set_the_rest(call: Call, offer: Offer, part: Part) -> None:
-    for name, value in part.extra_state(call.mover).items():
+def _set_the_rest(call: Call, offer: Offer, part: Part) -> bool:
+    """Whether there was any."""
+    extra_state = part.extra_state(call.mover)
+    for name, value in extra_state.items():
         offer.extra_state_owners[name].set_extra_state(value)
     for name, buffer in part.new_buffers.items():
         key = name.rpartition(".")[2]
         call.model.modules[name.removesuffix(key)]._buffers[key] = buffer
+    return bool(extra_state or part.new_buffers)
 
 
 def _is_rounded(pair: Pair) -> bool:

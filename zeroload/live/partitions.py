@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -87,6 +88,18 @@ def renew_secondary(parameter: Any) -> None:
     parameter.ds_secondary_tensor = None
     with gathered([parameter], writing=False):
         pass
+
+
+def require_releasable(engines: Iterable[Any]) -> None:
+    """DeepCompile keeps gathered copies in C++. Only a backward pass drops those that it has made persistent."""
+    has_graphs = getattr(sys.modules.get("deepspeed.compile.backend"), "profiling_results", True)
+    for engine in engines if has_graphs else ():
+        is_compiled = "launch_compile_passes" in vars(engine) and vars(engine).get("_deepcompile_active", True)
+        if is_compiled and engine.zero_optimization_stage() == 3:
+            raise UnsupportedError(
+                "This engine has run under DeepCompile, which would go on using its own copies of the old weights. "
+                "The model is unchanged. Load or resume before the first forward pass, or into a new engine."
+            )
 
 
 def release(optimizers: Iterable[Any], parameters: Iterable[Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zeroload.errors import UnsupportedError
+from zeroload.errors import UnsupportedError, shorten
 from zeroload.formats.memory import why_not_dense
 from zeroload.live.layouts import Unsplit, class_names, pipeline
 
@@ -35,6 +35,12 @@ def refuse_unsupported(
         if pipeline.NAME not in unsplit.layouts and any(_has_stages(getattr(owner, "mpu", None)) for owner in owners):
             yield "pipeline parallelism other than PipelineModule's"
 
+    tensors = list(tensors)
+    if meta := [name for name, tensor in tensors if tensor.is_meta]:
+        raise UnsupportedError(
+            f"These tensors are on the meta device and have no data: {shorten(meta)}. Nothing was changed. Build the "
+            "model under deepspeed.zero.Init or with zeroload.hf.from_pretrained, so that no rank holds all of it."
+        )
     if layout := next(filter(None, layouts()), None):
         raise UnsupportedError(
             f"zeroload does not support {layout}, and has changed nothing. "

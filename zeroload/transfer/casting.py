@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from zeroload import dtypes
@@ -12,6 +13,11 @@ from zeroload.errors import CheckpointError, UnsupportedError, shorten
 
 if TYPE_CHECKING:
     import torch
+
+# Types whose values mean nothing without the scales that may lie beside them.
+QUANTIZED = dtypes.FLOAT8 | {"int8", "uint8", "float4_e2m1fn_x2"}
+_SCALE_AFTER = re.compile(r"(.+?)(?:_quantizer)?[._]_?(?:scales?(?:_inv|_2)?|absmax)")
+_SCALE_BEFORE = re.compile(r"(.*\.)?scale_(\w+)")
 
 
 def saved_dtype(dtype: str, wanted: str | None) -> str:
@@ -42,6 +48,11 @@ def overflow_limit(source: torch.dtype, target: torch.dtype) -> float | None:
     return limit if torch.finfo(source).max >= limit else None
 
 
+def may_overflow(source: str, target: str) -> bool:
+    is_float_cast = source != target and {source, target} <= dtypes.FLOATS
+    return is_float_cast and overflow_limit(dtypes.to_torch(source), dtypes.to_torch(target)) is not None
+
+
 def overflows(values: torch.Tensor, target: torch.dtype) -> bool:
     """Whether a cast would take any finite value of a non-empty host tensor out of range."""
     from zeroload.transfer import device
@@ -66,14 +77,29 @@ def overflow_error(names: Iterable[str], dtype: str | None) -> CheckpointError:
     )
 
 
+def own_scales(names: Iterable[str]) -> Mapping[str, list[str]]:
+    """The scales that are named after a tensor, by that tensor: `w_scale_inv`, `w.absmax` and `scale_w` are `w`'s."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        if match := _SCALE_AFTER.fullmatch(name) or _SCALE_BEFORE.fullmatch(name):
+            found.setdefault("".join(match.groups("")), []).append(name)
+    return found
+
+
 def refuse_scaled_float8(cast: Iterable[tuple[str, str, str]], all_names: Iterable[str]) -> None:
-    """Refuse to cast float8 weights away from their scales. `cast` lists each tensor's name, type and new type."""
-    float8 = [name for name, old, new in cast if old != new and old in dtypes.FLOAT8]
-    if not float8:
+    """Refuse to cast quantized weights away from their scales. `cast` lists each tensor's name, type and new type."""
+    quantized = {name: old for name, old, new in cast if old != new and old in QUANTIZED}
+    if not quantized:
         return
-    scaled_modules = {module for module, _, leaf in (name.rpartition(".") for name in all_names) if "scale" in leaf}
-    if scaled := [name for name in float8 if name.rpartition(".")[0] in scaled_modules]:
+    names = list(all_names)
+    scales = own_scales(names)
+    scaled_modules = {module for module, _, leaf in (name.rpartition(".") for name in names) if "scale" in leaf}
+    if scaled := [
+        name
+        for name, old in quantized.items()
+        if name in scales or (old in dtypes.FLOAT8 and name.rpartition(".")[0] in scaled_modules)
+    ]:
         raise UnsupportedError(
-            f"These float8 tensors have scale tensors beside them, and a cast without the scales gives wrong weights: "
-            f"{shorten(scaled)}. Keep them in float8, or dequantize the checkpoint with the tool that made it."
+            f"These {quantized[scaled[0]]} tensors have scale tensors beside them, and a cast without the scales gives "
+            f"wrong weights: {shorten(scaled)}. Keep their type, or dequantize them with the tool that made them."
         )

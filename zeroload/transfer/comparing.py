@@ -10,11 +10,22 @@ from zeroload import dtypes
 from zeroload.live.tensors import LiveTensor
 from zeroload.runs import Placement, Run
 from zeroload.transfer import derived, device
-from zeroload.transfer.ends import Memory, Source
+from zeroload.transfer.ends import Memory, Source, Target
 from zeroload.transfer.mover import Mover
 from zeroload.transfer.plan import Move
 from zeroload.transfer.shards import target_of
 from zeroload.transfer.sink import Sink
+from zeroload.transfer.staging import Staging
+
+
+class _Range(Target):
+    """Keeps nothing, and notes whether a cast would overflow."""
+
+    def __init__(self, dtype: str, placement: Placement) -> None:
+        self.placement, self.itemsize, self._dtype = placement, dtypes.ITEMSIZE[dtype], dtypes.to_torch(dtype)
+
+    def put(self, run: Run, values: torch.Tensor, staging: Staging) -> None:
+        self._check_cast(values, self._dtype, staging)
 
 
 class Checks:
@@ -48,12 +59,16 @@ class Checks:
         target = self._looking(name, source.dtype, self._mover.shared_out(source), exact)
         self._moves.append(Move(name, source, target, source.whole))
 
+    def stays_finite(self, name: str, source: Source, run: Run, dtype: str) -> None:
+        self._moves.append(Move(name, source, _Range(dtype, self._mover.shared_out(source)), run))
+
     def failed(self) -> set[str]:
         """Collective. The names whose check failed on any rank."""
         if not self._moves:
             return set()
         derived.carry_out(self._mover, self._moves, self._mover.move)
-        return self._mover.team.union("checking values", self._failed)
+        overflowed = {move.name for move in self._moves if move.target.overflowed}
+        return self._mover.team.union("checking values", self._failed | overflowed)
 
     def _comparing(self, name: str, reference: Source, dtype: str, where: Placement) -> Sink:
         def equals_reference(chunk: Run, values: torch.Tensor) -> bool:

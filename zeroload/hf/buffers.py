@@ -1,0 +1,53 @@
+"""What transformers computes for the buffers that its checkpoints leave out, such as a rotary embedding's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeroload.hf.models import is_transformers
+
+
+def owner(modules: Mapping[str, nn.Module], prefix: str) -> Any:
+    """The innermost transformers model around the module at `prefix`, or None."""
+    outer = [prefix[: at + 1] for at, character in enumerate(prefix) if character == "."]
+    return next(filter(is_transformers, map(modules.get, reversed(["", *outer]))), None)
+
+
+def is_initialized(module: nn.Module) -> bool:
+    """transformers doesn't initialize what is built on the meta device."""
+    return bool(vars(module).get("_is_hf_initialized"))
+
+
+def computed(model: Any, module: nn.Module, key: str) -> torch.Tensor | None:
+    """What `from_pretrained` would put in the module's buffer. None if it is not written, or is random."""
+    results = []
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for filling in (0, 1):
+            twin: Any = _on_meta(module)
+            twin._buffers[key] = torch.full_like(twin._buffers[key], filling, device="cpu")
+            try:
+                model._init_weights(twin)
+            except Exception:  # A model's own code, which may need its parameters' values.
+                return None
+            results.append(twin._buffers[key])
+    return results[0] if not results[0].is_meta and torch.equal(*results) else None
+
+
+def _on_meta(module: nn.Module) -> nn.Module:
+    """A copy that shares no tensor with the module."""
+
+    def emptied(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: None if t is None else torch.empty(getattr(t, "ds_shape", t.shape), dtype=t.dtype, device="meta")
+            for key, t in tensors.items()
+        }
+
+    twin = object.__new__(type(module))
+    children = {key: None if child is None else _on_meta(child) for key, child in module._modules.items()}
+    vars(twin).update(vars(module), _modules=children)
+    vars(twin).update(_parameters=emptied(module._parameters), _buffers=emptied(module._buffers))
+    return twin
