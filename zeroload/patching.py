@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -18,3 +20,14 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, before[name])
         else:
             delattr(owner, name)
+
+
+def wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace a method by `wrapper`, which gets the instance, the method that it replaces, and the arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self, original.__get__(self), *args, **kwargs)
+
+    return replaced(owner, name, method)

@@ -140,7 +140,7 @@ def test_the_best_model_at_the_end_from_weights_alone(folder, adapter):
     engines.assert_same(hf.files_of(folder / "out"), first)
     assert any(not torch.equal(first[name], last[name]) for name in first)
     assert not checkpoints(folder / "run" / "checkpoint-2")
-    with pytest.warns(UserWarning, match="goes on with a new optimizer"):
+    with engines.all_raise(zeroload.CheckpointError, "holds no optimizer state"):
         train(folder, resume=folder / "run" / "checkpoint-2", adapter=adapter, out="again")
 
 

@@ -91,6 +91,6 @@ def require_same_meaning(saved: Settings, where: str, config: Any, adapter: str,
     if checks_base and not is_repeatable(way := base_change(saved)):
         raise MismatchError(
             f"{where} has init_lora_weights={way!r}, which changes the base differently each time, and the adapter's "
-            "file lacks the changed weights. If this model was built with the same seed and data, set "
-            "init_lora_weights to null in that file. The model is unchanged."
+            "file lacks the changed weights. If this model was built with the same seed and data, use a "
+            "copy of that folder, with init_lora_weights set to null. The model is unchanged."
         )

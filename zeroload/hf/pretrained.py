@@ -23,7 +23,7 @@ from zeroload import loading
 from zeroload.call import Call, collective
 from zeroload.errors import CheckpointError, UnsupportedError
 from zeroload.fallback import TIMEOUT_SECONDS, fall_back
-from zeroload.hf import conversions, models
+from zeroload.hf import conversions, guards, models
 from zeroload.hf.views import Inbound
 from zeroload.hooks.standins import StandIn, standing_in
 from zeroload.live import building
@@ -65,11 +65,17 @@ def from_pretrained(cls: Any, name_or_path: Any, *args: Any, deepspeed: Any = No
             )
         stack.enter_context(hooked())
         result = cls.from_pretrained(name_or_path, *args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result
+        _guard(model)  # Also where the release of transformers lacks the hooks.
         if deepspeed is not None:
             # transformers holds it weakly, and needs it later too, to resize embeddings or to generate.
-            model = result[0] if isinstance(result, tuple) else result
             model._zeroload_deepspeed_config = active
         return result
+
+
+def _guard(model: Any) -> None:
+    if integration.is_deepspeed_zero3_enabled() or any(map(is_partitioned, model.parameters())):
+        guards.install("a partitioned model")
 
 
 @contextmanager
@@ -145,6 +151,7 @@ def _load(
     original: Callable[..., Any], model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
 ) -> Any:
     is_adapter = options.get("expected_keys") is not None
+    _guard(model)
     if load_config.is_quantized:
         return original(model, state_dict, checkpoint_files, load_config, **options)
     if checkpoint_files and not is_adapter:

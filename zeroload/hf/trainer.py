@@ -7,8 +7,8 @@ and `enable`. Without DeepSpeed, each is the method that it replaces.
 from __future__ import annotations
 
 import functools
+import inspect
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -18,17 +18,19 @@ import torch
 import transformers
 from transformers import trainer as stock
 
-import zeroload
-from zeroload.cluster.team import Team
+from zeroload.errors import UnsupportedError
 from zeroload.fallback import fall_back, is_supported
-from zeroload.hf import adapters, masters
+from zeroload.hf import accelerator, adapters, masters, pushing
+from zeroload.hf import trainer_loading as loading
+from zeroload.hf import trainer_saving as saving
 from zeroload.hf.checkpoints import CheckpointDraft
+from zeroload.hf.data_position import DataPosition
 from zeroload.hf.pretrained import lacking
+from zeroload.hf.rotation import Rotation
+from zeroload.hf.trainer_saving import team_of
 from zeroload.live import engines
 from zeroload.live.partitions import is_partitioned
-from zeroload.patching import replaced
-from zeroload.positional import with_optimizer
-from zeroload.storage.folder import STATE_PREFIX
+from zeroload.patching import replaced, wrapped
 
 Original = Callable[..., Any]
 _OVERRIDES: dict[str, Callable[..., Any]] = {}
@@ -51,15 +53,10 @@ def overrides() -> dict[str, Callable[..., Any]]:
 def _is_ours(self: Any, what: str, training: bool = False) -> bool:
     if not self.is_deepspeed_enabled:
         return False
-    model = engines.unwrap(self.model)[0]
-    if any(map(adapters.encodes_prompt, adapters.configs(model).values())):
+    if saving.encodes_prompt(self.model):
         fall_back(what, "The adapter's file holds the output of its encoder.")
         return False
     return is_supported(self.model_wrapped, what, training)
-
-
-def _team(self: Any, verb: str) -> Team:
-    return Team(verb, None, self.args.ddp_timeout)
 
 
 @_override
@@ -72,44 +69,37 @@ def create_accelerator_and_postprocess(self: Any, original: Original) -> None:
 
 @_override
 def save_model(self: Any, original: Original, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    folder = Path(self.args.output_dir if output_dir is None else output_dir)
     draft = vars(self).get("_zeroload_draft")
+    # A subclass may have put a part of the model in its place, or have its own idea of what to write.
+    is_all = engines.unwrap(self.model)[0] is engines.unwrap(self.model_wrapped)[0] and not saving.has_own_save(self)
+    is_checkpoint = draft is not None and draft.folder == folder and is_all
+    partitioned = any(map(is_partitioned, self.model.parameters()))
+    is_encoded = self.is_deepspeed_enabled and partitioned and saving.encodes_prompt(self.model)
     # Below stage 3 the stock method is right, and scripts call it on rank 0 alone.
-    is_whole = engines.is_engine(self.model_wrapped) and not any(map(is_partitioned, self.model.parameters()))
-    if (is_whole and draft is None) or not _is_ours(self, "save_model"):
+    is_stock = engines.is_engine(self.model_wrapped) and not partitioned and not is_checkpoint
+    if is_stock or not (is_encoded or _is_ours(self, "save_model")):
         original(output_dir, _internal_call)
         return
-    folder = Path(self.args.output_dir if output_dir is None else output_dir)
-    _save(self, folder, resumable=draft is not None and draft.wants_state and draft.folder == folder)
-    if self.args.should_save:
-        folder.mkdir(parents=True, exist_ok=True)
-        processor = self.processing_class
-        processor = getattr(self.data_collator, "tokenizer", None) if processor is None else processor
-        if processor is not None:
-            processor.save_pretrained(folder)
-        torch.save(self.args, folder / stock.TRAINING_ARGS_NAME)
+    if saving.has_own_save(self) and not is_encoded:
+        saving.save_by_subclass(self, folder)
+    else:
+        if is_encoded:
+            saving.save_encoded_prompt(self, folder)
+        elif is_checkpoint:
+            _save_run(self, folder)
+        else:
+            saving.save_weights(self, self.model_wrapped if is_all else self.model, folder, resumable=False)
+        saving.save_side_files(self, folder)
     if self.args.push_to_hub and not _internal_call:
         self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
 
-def _save(self: Any, folder: Path, resumable: bool) -> None:
-    model, timeout = engines.unwrap(self.model)[0], self.args.ddp_timeout
-    save = functools.partial(zeroload.save, self.model_wrapped, timeout=timeout)
-    first, *others = _adapters(model)
-    with _schedule_in_engine(self) if resumable else nullcontext():
-        save(folder, adapter=first, resumable=resumable)
-    if resumable:
-        self._zeroload_draft.wants_state = False
-    for adapter in [first, *others]:  # Where PEFT puts them.
-        if adapter not in (None, "default"):
-            save(folder / adapter, adapter=adapter)
-
-
-def _adapters(model: Any) -> list[Any]:
-    """The one that goes in a checkpoint's own folder comes first."""
-    if not adapters.has_adapters(model):
-        return [None]
-    first = "default" if "default" in model.peft_config else adapters.chosen(model, None)[0]
-    return [first, *(name for name in model.peft_config if name != first)]
+def _save_run(self: Any, folder: Path) -> None:
+    """The whole model, with the training state if the checkpoint is to have it."""
+    draft = self._zeroload_draft
+    saving.save_weights(self, self.model_wrapped, folder, resumable=draft.wants_state)
+    draft.wants_state, self._zeroload_has_run = False, True
 
 
 @_override
@@ -118,8 +108,8 @@ def _save_optimizer_and_scheduler(self: Any, original: Original, output_dir: str
     if draft is None or not draft.has_our_state:
         original(output_dir)
         return
-    if draft.wants_state:  # A subclass's save_model has gone its own way.
-        _save(self, Path(output_dir), resumable=True)
+    if draft.wants_state:
+        _save_run(self, Path(output_dir, saving.RUN_FOLDER))
     if self.args.should_save and self.model_wrapped.lr_scheduler is None:
         torch.save(self.lr_scheduler.state_dict(), Path(output_dir, stock.SCHEDULER_NAME))
 
@@ -132,47 +122,89 @@ def _save_checkpoint(self: Any, original: Original, model: Any, trial: Any) -> N
     args, state, run = self.args, self.state, Path(self._get_output_dir(trial))
     with_state = not args.save_only_model and _is_ours(self, "the optimizer's state", training=True)
     destination = run / f"{stock.PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-    draft = CheckpointDraft(_team(self, "_save_checkpoint"), destination, with_state)
+    draft = CheckpointDraft(team_of(self, "_save_checkpoint"), destination, with_state)
     with (
         replaced(self, "_zeroload_draft", draft),
+        replaced(self, "_zeroload_has_run", False),
         replaced(self, "_get_output_dir", lambda trial: str(draft.folder.parent)),
         replaced(self, "_push_from_checkpoint", lambda folder: None),
     ):
         original(model, trial)
+        if args.load_best_model_at_end and not self._zeroload_has_run and _is_ours(self, "load_best_model_at_end"):
+            _save_run(self, draft.folder / saving.RUN_FOLDER)
 
     # The Trainer has looked for the best checkpoint among the drafts.
     best = os.path.join(self._get_output_dir(trial), f"{stock.PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")
-    team = _team(self, "_save_checkpoint")
+    team = team_of(self, "_save_checkpoint")
     with team.assembled():
         if team.share("finding the best", state.best_global_step == state.global_step or os.path.isdir(best)):
             state.best_model_checkpoint = best
         if args.should_save:
             state.save_to_json(draft.folder / stock.TRAINER_STATE_NAME)
+            if data := vars(self).get("_zeroload_data"):
+                data.write(draft.folder)
         draft.publish(team)
         if args.push_to_hub:
             self._push_from_checkpoint(str(draft.destination))
-        if args.should_save:
-            stock.rotate_checkpoints(str(run), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+        if "_zeroload_rotation" not in vars(self):  # A subclass has its own training loop.
+            self._zeroload_rotation = Rotation(self)
+        self._zeroload_rotation.after_saving(team, draft.destination)
+
+
+def _uploading(self: Any, checkpoint: Path | None = None) -> AbstractContextManager[None]:
+    return pushing.uploading(Path(self.args.output_dir), checkpoint) if self.is_deepspeed_enabled else nullcontext()
+
+
+@_override
+def _push_from_checkpoint(self: Any, original: Original, checkpoint_folder: str) -> None:
+    with _uploading(self, Path(checkpoint_folder)):
+        original(checkpoint_folder)
+
+
+@_override
+def push_to_hub(self: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
+    with _uploading(self):
+        return original(*args, **kwargs)
 
 
 @_override
 def _load_best_model(self: Any, original: Original) -> None:
-    if not _is_ours(self, "load_best_model_at_end"):
+    if _is_ours(self, "load_best_model_at_end"):
+        loading.load_weights(self, Path(self.state.best_model_checkpoint))
+    else:
         original()
-        return
-    best = Path(self.state.best_model_checkpoint)
-    first, *others = _adapters(engines.unwrap(self.model)[0])
-    for adapter, folder in [(first, best), *((name, best / name) for name in others)]:
-        zeroload.load(self.model_wrapped, folder, adapter=adapter, timeout=self.args.ddp_timeout)
+
+
+@_override
+def _inner_training_loop(self: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
+    data = DataPosition(self, kwargs.get("resume_from_checkpoint")) if self.is_deepspeed_enabled else None
+    with replaced(self, "_zeroload_data", data):
+        return original(*args, **kwargs)
+
+
+@_override
+def set_initial_training_values(self: Any, original: Original, args: Any, dataloader: Any, *rest: Any) -> Any:
+    values, data = original(args, dataloader, *rest), vars(self).get("_zeroload_data")
+    return data.plan(team_of(self, "train"), dataloader, values) if data else values
 
 
 @_override
 def _init_training_state(self: Any, original: Original, max_steps: int, *args: Any, **kwargs: Any) -> Any:
-    position = original(max_steps, *args, **kwargs)
+    position, data = original(max_steps, *args, **kwargs), vars(self).get("_zeroload_data")
     if self.is_deepspeed_enabled:  # A resumed state brings back the old intervals for saving, logging and evaluating.
         self.state.compute_steps(self.args, max_steps)
         self.state.train_batch_size = self._train_batch_size
-    return position
+    return (data.first.number, data.first.skipped_batches) if data and data.first else position
+
+
+@_override
+def _run_epoch(self: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
+    if not (data := vars(self).get("_zeroload_data")):
+        return original(*args, **kwargs)
+    options = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
+    lengths = ("steps_in_epoch", "num_update_steps_per_epoch")
+    with data.running(options["epoch"], *map(options.get, lengths)) as actual:
+        return original(**options | dict(zip(lengths, actual, strict=True)))
 
 
 @_override
@@ -182,57 +214,23 @@ def _prepare_for_training(
     if not self.is_deepspeed_enabled:
         return original(max_steps, train_dataloader, resume_from_checkpoint)
     prepared = original(max_steps, train_dataloader, None)
-    engine = self.model_wrapped
+    engine, args = self.model_wrapped, self.args
+    if args.save_only_model and args.load_best_model_at_end and not _is_ours(self, "load_best_model_at_end"):
+        raise UnsupportedError(
+            "DeepSpeed will have to load this model's best checkpoint, and can't from weights alone. "
+            "Turn off save_only_model or load_best_model_at_end."
+        )
+    if args.push_to_hub:
+        pushing.require_own_folder(team_of(self, "train"), Path(args.output_dir), adapters.has_adapters(self.model))
     if resume_from_checkpoint is None:
         if is_supported(engine, "the masters' first values"):
             masters.make_exact(engine)
     elif _is_ours(self, "resume_from_checkpoint", training=True):
-        _resume(self, Path(resume_from_checkpoint))
+        loading.resume(self, Path(resume_from_checkpoint))
     else:
-        is_peft = adapters.has_adapters(self.model)
-        stock.deepspeed_load_checkpoint(engine, resume_from_checkpoint, load_module_strict=not is_peft)
-        self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        loading.resume_by_deepspeed(self, Path(resume_from_checkpoint))
+    self._zeroload_rotation = Rotation(self)
     return prepared
-
-
-def _resume(self: Any, folder: Path) -> None:
-    engine, team = self.model_wrapped, _team(self, "train")
-    source: Any = folder
-    with team.assembled():
-        names = team.share("finding the checkpoint", os.listdir(folder) if team.rank == 0 else None)
-        is_plain = not any(name == "latest" or name.startswith(("global_step", STATE_PREFIX)) for name in names)
-        has_optimizer = not is_plain or stock.OPTIMIZER_NAME in names
-        if is_plain:
-            path = folder / stock.OPTIMIZER_NAME
-            saved = torch.load(path, "cpu", mmap=True, weights_only=True) if has_optimizer else {}
-            source = with_optimizer(zeroload.open(folder), engine, _stock_groups(self), saved, self.state.global_step)
-    first, *_ = _adapters(engines.unwrap(self.model)[0])
-    with _schedule_in_engine(self), source if is_plain else nullcontext():
-        zeroload.resume(engine, source, adapter=first, reset_optimizer=not has_optimizer, timeout=self.args.ddp_timeout)
-    if _follows_a_metric(self) and stock.SCHEDULER_NAME in names:
-        self._load_optimizer_and_scheduler(folder)
-        for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=False):
-            group["lr"] = rate
-    if not has_optimizer:
-        warnings.warn(f"{folder} holds no optimizer state, so training goes on with a new optimizer.", stacklevel=2)
-
-
-def _stock_groups(self: Any) -> list[list[Any]]:
-    """The parameters in the order of the optimizer that a Trainer makes without DeepSpeed."""
-    decaying = set(self.get_decay_parameter_names(self.model))
-    trainable = [(name, parameter) for name, parameter in self.model.named_parameters() if parameter.requires_grad]
-    return [[parameter for name, parameter in trainable if (name in decaying) is decays] for decays in (True, False)]
-
-
-def _follows_a_metric(self: Any) -> bool:
-    return type(self.lr_scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")
-
-
-def _schedule_in_engine(self: Any) -> AbstractContextManager[None]:
-    """The Trainer mostly steps its schedule itself. For the moment it is the engine's, to be recorded or moved."""
-    if self.model_wrapped.lr_scheduler is not None or _follows_a_metric(self):
-        return nullcontext()
-    return replaced(self.model_wrapped, "lr_scheduler", self.lr_scheduler)
 
 
 class TrainerMixin:
@@ -250,7 +248,14 @@ def _mix_in(name: str, override: Callable[..., Any]) -> None:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return override(self, getattr(super(TrainerMixin, self), name), *args, **kwargs)
 
-    setattr(TrainerMixin, name, method)
+    setattr(TrainerMixin, name, _beneath_subclasses if name == "save_model" else method)
+
+
+def _beneath_subclasses(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Save the model. A subclass's `save_model` runs first, and ours stands in where it calls the stock one."""
+    gather = functools.partial(accelerator.get_state_dict, self.accelerator, self.accelerator.get_state_dict)
+    with wrapped(transformers.Trainer, "save_model", save_model), replaced(self.accelerator, "get_state_dict", gather):
+        return super(TrainerMixin, self).save_model(*args, **kwargs)  # type: ignore[misc]
 
 
 for _name, _function in overrides().items():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeroload.errors import CheckpointError, MismatchError, UnsupportedError, shorten
+from zeroload.formats.nested import is_extra_state
 from zeroload.hf import adapter_configs, conversions, merging, models
 from zeroload.hf import adapters as peft_models
 from zeroload.live.model import LiveModel
@@ -99,7 +100,7 @@ class Inbound:
         # A checkpoint without frozen weights still has a few of the base's own names: buffers, biases, ties.
         mostly_there = 2 * len(originals.intersection([*result, *source.unreadable])) > len(originals)
         self._has_base |= mostly_there or any(name in base_names and name not in in_file for name in rest)
-        self._given.update(result)
+        self._given.update(name for name in result if name in model.by_name or is_extra_state(name))
         if of_adapter := set(direct.values()).intersection(in_file.values()) - originals:
             self._has_adapter = True
             is_file = any(name != own for name, own in direct.items() if own in of_adapter)

@@ -1,0 +1,44 @@
+"""What stands in for the methods of Accelerate's `Accelerator` that need the whole model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+import zeroload
+from zeroload.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.live import engines
+from zeroload.live.partitions import is_partitioned
+
+
+def _is_ours(model: nn.Module, what: str) -> bool:
+    return any(map(is_partitioned, model.parameters())) and is_supported(model, what)
+
+
+def get_state_dict(accelerator: Any, original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not _is_ours(model, "get_state_dict"):
+        return original(model, *args, **kwargs)
+    return zeroload.state_dict(model, timeout=TIMEOUT_SECONDS) or None
+
+
+def save_model(
+    accelerator: Any,
+    original: Any,
+    model: nn.Module,
+    save_directory: Any,
+    max_shard_size: int | str = "10GB",
+    safe_serialization: bool = True,
+) -> None:
+    if not _is_ours(model, "save_model"):
+        original(model, save_directory, max_shard_size, safe_serialization)
+        return
+    # Accelerate writes a bare state dict, and inside another module no model is taken for transformers' or PEFT's.
+    zeroload.save(
+        nn.ModuleDict({"inner": engines.unwrap(model)[0]}),
+        save_directory,
+        rename={"inner.": ""},
+        format="safetensors" if safe_serialization else "torch",
+        max_shard_size=max_shard_size,
+        timeout=TIMEOUT_SECONDS,
+    )

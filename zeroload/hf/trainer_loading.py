@@ -1,0 +1,96 @@
+"""How a Trainer's checkpoint, ours or the stock Trainer's, gets back into its engine."""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import trainer as stock
+
+import zeroload
+from zeroload.errors import CheckpointError
+from zeroload.fallback import is_supported
+from zeroload.hf import adapters
+from zeroload.hf.trainer_saving import RUN_FOLDER, adapter_folders, follows_a_metric, schedule_in_engine, team_of
+from zeroload.positional import with_optimizer
+from zeroload.storage.folder import STATE_PREFIX
+
+
+class _Found(NamedTuple):
+    folder: Path
+    """The one with the whole model."""
+    names: list[str]
+    adapters: list[tuple[str | None, Path]]
+    """Those of the model that it has, with their folders."""
+
+
+def _find(trainer: Any, checkpoint: Path) -> _Found:
+    """Collective. Rank 0 looks, since a host may lack the checkpoint."""
+    team, found = team_of(trainer, "train"), None
+    with team.assembled():
+        if team.rank == 0:
+            folder = checkpoint / RUN_FOLDER if (checkpoint / RUN_FOLDER).is_dir() else checkpoint
+            places = [one for one in adapter_folders(trainer.model, folder) if one[1].is_dir()]
+            found = _Found(folder, os.listdir(folder), places)
+        return team.share("finding the checkpoint", found)
+
+
+def load_weights(trainer: Any, checkpoint: Path) -> None:
+    for adapter, folder in _find(trainer, checkpoint).adapters:
+        zeroload.load(trainer.model_wrapped, folder, adapter=adapter, timeout=trainer.args.ddp_timeout)
+
+
+def resume(trainer: Any, checkpoint: Path) -> None:
+    engine, (folder, names, places) = trainer.model_wrapped, _find(trainer, checkpoint)
+    source: Any = folder
+    is_plain = not any(name == "latest" or name.startswith(("global_step", STATE_PREFIX)) for name in names)
+    if is_plain and stock.OPTIMIZER_NAME not in names:
+        raise CheckpointError(
+            f"{checkpoint} holds no optimizer state, as with save_only_model, so the run can't go on from it. To start "
+            "a new run from its weights, load them with from_pretrained and leave out resume_from_checkpoint."
+        )
+    team = team_of(trainer, "train")
+    with team.assembled():
+        if is_plain:
+            saved = torch.load(folder / stock.OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
+            steps = trainer.state.global_step
+            source = with_optimizer(zeroload.open(folder), engine, _stock_groups(trainer), saved, steps)
+        has_schedule = team.share("finding the schedule", (checkpoint / stock.SCHEDULER_NAME).exists())
+    with schedule_in_engine(trainer), source if is_plain else nullcontext():
+        _load_other_adapters(trainer, places)  # First, since the masters of those that train come with the run.
+        zeroload.resume(engine, source, adapter=places[0][0], timeout=trainer.args.ddp_timeout)
+    if follows_a_metric(trainer) and has_schedule:
+        trainer._load_optimizer_and_scheduler(checkpoint)
+        for group, rate in zip(trainer.optimizer.param_groups, trainer.lr_scheduler.get_last_lr(), strict=False):
+            group["lr"] = rate
+
+
+def resume_by_deepspeed(trainer: Any, checkpoint: Path) -> None:
+    engine, is_peft = trainer.model_wrapped, adapters.has_adapters(trainer.model)
+    if len(adapters.configs(trainer.model)) > 1 and is_supported(engine, "the frozen adapters"):
+        _load_other_adapters(trainer, _find(trainer, checkpoint).adapters, with_first=True)
+    stock.deepspeed_load_checkpoint(engine, str(checkpoint), load_module_strict=not is_peft)
+    trainer._load_optimizer_and_scheduler(str(checkpoint))
+
+
+def _load_other_adapters(trainer: Any, places: list[tuple[str | None, Path]], with_first: bool = False) -> None:
+    for adapter, folder in places:
+        if with_first or adapter != places[0][0]:
+            try:
+                zeroload.load(trainer.model_wrapped, folder, adapter=adapter, timeout=trainer.args.ddp_timeout)
+            except zeroload.MismatchError as error:
+                raise zeroload.MismatchError(
+                    f"Can't restore the adapter {adapter!r}. The stock Trainer leaves a frozen one's weights out at "
+                    f"stage 3. If the model has it as it was in that run, move {folder} away. {error}",
+                    error.report,
+                ) from error
+
+
+def _stock_groups(trainer: Any) -> list[list[Any]]:
+    """The parameters in the order of the optimizer that a Trainer makes without DeepSpeed."""
+    decaying = set(trainer.get_decay_parameter_names(trainer.model))
+    trainable = [(name, parameter) for name, parameter in trainer.model.named_parameters() if parameter.requires_grad]
+    return [[parameter for name, parameter in trainable if (name in decaying) is decays] for decays in (True, False)]

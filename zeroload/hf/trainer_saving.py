@@ -1,0 +1,128 @@
+"""How a Trainer's model gets into a folder: by `save`, or by code that has to run on the model's whole weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer import TRAINING_ARGS_NAME
+
+import zeroload
+from zeroload.cluster.team import Team
+from zeroload.hf import adapters
+from zeroload.live import engines, partitions
+from zeroload.patching import replaced
+
+RUN_FOLDER = "resumable"
+"""Where a checkpoint has the whole model and its training state, if a subclass chose what its own folder holds."""
+
+
+def team_of(trainer: Any, verb: str) -> Team:
+    return Team(verb, None, trainer.args.ddp_timeout)
+
+
+def adapter_folders(model: Any, folder: Path) -> list[tuple[str | None, Path]]:
+    """Each adapter with its place. The first is in `folder` itself, and all but the default where PEFT puts them."""
+    module = engines.unwrap(model)[0]
+    if not (names := adapters.configs(module)):
+        return [(None, folder)]
+    first = "default" if "default" in names else adapters.chosen(module, None)[0]
+    return [(first, folder), *((name, folder / name) for name in names if name != "default")]
+
+
+def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> None:
+    for adapter, place in adapter_folders(model, folder):
+        with_state = resumable and place == folder
+        with schedule_in_engine(trainer) if with_state else nullcontext():
+            zeroload.save(model, place, adapter=adapter, resumable=with_state, timeout=trainer.args.ddp_timeout)
+
+
+def follows_a_metric(trainer: Any) -> bool:
+    return type(trainer.lr_scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")
+
+
+def schedule_in_engine(trainer: Any) -> AbstractContextManager[None]:
+    """The Trainer mostly steps its schedule itself. For the moment it is the engine's, to be recorded or moved."""
+    if trainer.model_wrapped.lr_scheduler is not None or follows_a_metric(trainer):
+        return nullcontext()
+    return replaced(trainer.model_wrapped, "lr_scheduler", trainer.lr_scheduler)
+
+
+def save_side_files(trainer: Any, folder: Path) -> None:
+    if trainer.args.should_save:
+        folder.mkdir(parents=True, exist_ok=True)
+        processor = trainer.processing_class
+        processor = getattr(trainer.data_collator, "tokenizer", None) if processor is None else processor
+        if processor is not None:
+            processor.save_pretrained(folder)
+        torch.save(trainer.args, folder / TRAINING_ARGS_NAME)
+
+
+def has_own_save(trainer: Any) -> bool:
+    return getattr(trainer._save, "__func__", None) is not transformers.Trainer._save
+
+
+def save_by_subclass(trainer: Any, folder: Path) -> None:
+    """Hand a subclass's `_save` the gathered state dict, as the stock Trainer does, on the ranks that write."""
+    model = trainer.model_wrapped if getattr(trainer, "deepspeed", None) is None else trainer.deepspeed
+    module, args = engines.unwrap(model)[0], trainer.args
+    unsaved = _frozen_base(module)
+    state = zeroload.state_dict(
+        model,
+        rank=None if args.save_on_each_node else 0,
+        rename=lambda name: None if name in unsaved else name,
+        timeout=args.ddp_timeout,
+    )
+    team = team_of(trainer, "save_model")
+    with team.assembled():
+        if args.should_save:
+            with team.working(), _holding(module, state):
+                trainer._save(str(folder), state_dict=state)
+
+
+def _frozen_base(module: Any) -> set[str]:
+    """The names of a PEFT model that no adapter's file has."""
+    if not (names := adapters.configs(module)):
+        return set()
+    embeddings = []
+    with suppress(AttributeError, NotImplementedError):
+        embeddings = [module.get_input_embeddings(), module.get_output_embeddings()]
+    kept = {one for layer in embeddings if layer is not None for one in layer.parameters()}
+    return {
+        name
+        for name, one in module.named_parameters(remove_duplicate=False)
+        if not one.requires_grad and one not in kept and names.keys().isdisjoint(name.split("."))
+    }
+
+
+@contextmanager
+def _holding(module: Any, state: dict[str, Any]) -> Iterator[None]:
+    """The parameters show the state's tensors, since many a `_save` ignores the state dict and asks the model."""
+    held = {
+        one: (one.data, state[name])
+        for name, one in module.state_dict(keep_vars=True).items()
+        if partitions.is_partitioned(one) and name in state and state[name].shape == partitions.full_shape(one)
+    }
+    try:
+        for parameter, (_, whole) in held.items():
+            parameter.data = whole
+        yield
+    finally:
+        for parameter, (before, _) in held.items():
+            parameter.data = before
+
+
+def encodes_prompt(model: Any) -> bool:
+    return any(map(adapters.encodes_prompt, adapters.configs(engines.unwrap(model)[0]).values()))
+
+
+def save_encoded_prompt(trainer: Any, folder: Path) -> None:
+    """PEFT runs the encoder to save its output, and a partitioned one runs only if it does on all ranks."""
+    model = engines.unwrap(trainer.model)[0]
+    own = [one for name, one in model.named_parameters() if not model.peft_config.keys().isdisjoint(name.split("."))]
+    with partitions.gathered([*filter(partitions.is_partitioned, own)], writing=False), torch.no_grad():
+        model.save_pretrained(str(folder), is_main_process=trainer.args.should_save)
