@@ -4,8 +4,8 @@ The device: every tensor is on it, except zeroload's own host buffers. A system 
 copies happen at the last moment that a GPU's could: when someone waits for them.
 
 The group: it takes only bytes on the device, only from the main thread, and only when all ranks are entering. A
-collective spoils its output as it starts, reads its input only once it has been waited for, and is then queued behind
-the copies, since `wait()` doesn't block the host.
+collective reads its input only once it has been waited for, and is then queued behind the copies, since `wait()`
+doesn't block the host. It has no all-to-all, for which NCCL would connect every pair of ranks.
 """
 
 import datetime
@@ -52,6 +52,9 @@ class LateDevice:
             assert not self.is_host(end) or end.untyped_storage().pinned, "a copy through unpinned memory would block"
         self.queue.append(lambda: target.copy_(source))
 
+    def start_zeroing(self, target):
+        self.queue.append(target.zero_)
+
     def start_upload(self, values, where):
         uploaded = torch.full((values.nbytes,), 0x5A, dtype=torch.uint8).view(values.dtype)
         self.start_copy(uploaded, values)
@@ -85,8 +88,6 @@ def _strict(collective, late):
             assert tensor.dtype == torch.uint8
             assert hasattr(tensor.untyped_storage(), "wire"), "NCCL takes only tensors on the rank's device"
         dist.monitored_barrier(group, _READY)  # NCCL would abort the process.
-        if collective is dist.all_to_all_single:
-            late.queue.append(lambda: arguments[0].fill_(0x5A))
 
         def wait():
             late.queue.append(lambda: collective(*arguments, group=group, **options))
@@ -101,8 +102,6 @@ def install(monkeypatch):
     for name in vars(LateDevice):
         if not name.startswith("_"):
             monkeypatch.setattr(device, name, getattr(late, name))
-    collectives = {
-        name: _strict(getattr(dist, name), late) for name in ("all_reduce", "all_to_all_single", "broadcast")
-    }
+    collectives = {name: _strict(getattr(dist, name), late) for name in ("all_reduce", "broadcast")}
     monkeypatch.setattr(mover, "dist", types.SimpleNamespace(**collectives))
     return late

@@ -47,6 +47,11 @@ def start_copy(target: torch.Tensor, source: torch.Tensor) -> None:
     target.copy_(source, non_blocking=True)
 
 
+def start_zeroing(target: torch.Tensor) -> None:
+    """In order with the copies."""
+    target.zero_()
+
+
 def start_upload(values: torch.Tensor, where: torch.device) -> torch.Tensor:
     """Host values on a device. They travel on a side stream, while the device casts those that came before."""
     if where == CPU:

@@ -1,15 +1,16 @@
 """Carries out moves, for every verb.
 
 Where a rank can read what it must write, it copies chunk by chunk, and nothing is sent. The rest goes between ranks
-in buckets: by all-to-all, so that each gets only its own slices, or, where every rank needs the whole, by a broadcast
-or a sum of zero-filled buffers. Ranks enter a collective only after all have said that their bytes are ready.
+in buckets. Where every rank needs the whole, that is a broadcast or a sum of zero-filled buffers. Slices go by
+all-to-all between hosts' memories, and by `summing` between devices. Ranks enter a collective only after all have said
+that their bytes are ready.
 
 While one bucket travels, a rank empties the one before it and fills the one after it. The collective runs in the
 background, and is started and waited for from the caller's thread, as NCCL requires. Only reads have threads: they run
 ahead of all this, across tensors and buckets.
 
-Memory is the reader's and the staging ring and, if anything is sent, two buckets going out, two coming in, and a part
-of one.
+Memory is the reader's and the staging ring and, if anything is sent, two buckets going out, two coming in, and at most
+one more.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from zeroload import dtypes
 from zeroload.cluster.team import Team
 from zeroload.live.tensors import Piece
 from zeroload.runs import Placement, Run
-from zeroload.transfer import device, plan, staging
+from zeroload.transfer import device, plan, staging, summing
 from zeroload.transfer.ends import Memory, Source, Stored, Target
 from zeroload.transfer.parts import in_parts
 from zeroload.transfer.plan import Move
@@ -40,6 +41,7 @@ class _Shipment:
     """A bucket that this rank has packed."""
 
     collective: Callable[..., Any]
+    """It starts the sending, and gives what to wait for, if anything."""
     unpack: Callable[[], None]
     packed: list[tuple[Move, Memory]] = field(default_factory=list)
     """Each move that was read, with where it was put."""
@@ -144,9 +146,12 @@ class Mover:
         travelling: list[Any] = []
         arrived: list[_Shipment] = []
 
+        def wait() -> None:
+            if travelling and (work := travelling.pop()):
+                work.wait()
+
         def send(bucket: list[Move], shipment: _Shipment) -> None:
-            while travelling:
-                travelling.pop().wait()
+            wait()
             self._staging.drain()
             for move, parcel in shipment.packed:
                 move.target.overflowed = move.target.overflowed or parcel.overflowed
@@ -165,12 +170,14 @@ class Mover:
             self._reader.finish()
         finally:
             if travelling:  # After an error too: all ranks have entered it, and the next call needs the group.
-                travelling.pop().wait()
+                wait()
                 self.synchronize()
         if arrived:
             arrived.pop().unpack()
 
     def _pack_slices(self, bucket: list[Move], side: int) -> _Shipment:
+        if not device.is_host(self._wire(f"out {side}", 0)):
+            return self._pack_for_summing(bucket, side)
         rank, size = self.team.rank, self.team.size
         sends, receives = plan.route(bucket, rank, size, sending=True), plan.route(bucket, rank, size, sending=False)
         outgoing, incoming = self._wire(f"out {side}", sum(sends.sizes)), self._wire(f"in {side}", sum(receives.sizes))
@@ -197,6 +204,25 @@ class Mover:
                     self._pack(shipment, move.part(run), _laid(move.part(run), outgoing, start))
         for move in plan.kept(bucket, rank):
             self._queue(move)
+        return shipment
+
+    def _pack_for_summing(self, bucket: list[Move], side: int) -> _Shipment:
+        (sends, sent), (receives, received) = (summing.lay_out(bucket, self.team.rank, out) for out in (True, False))
+        outgoing, incoming = self._wire(f"out {side}", sent), self._wire(f"in {side}", received)
+        window = self._wire("window", plan.BUCKET_BYTES)
+
+        def trade(group: dist.ProcessGroup, async_op: bool) -> None:
+            summing.trade(bucket, sends, outgoing, receives, incoming, window, partial(dist.all_reduce, group=group))
+
+        def unpack() -> None:
+            for move, start in receives:
+                if move.run.length:
+                    self._copy(move._replace(source=_laid(move, incoming, start)))
+
+        shipment = _Shipment(trade, unpack)
+        for move, start in sends:
+            if move.run.length:
+                self._pack(shipment, move, _laid(move, outgoing, start))
         return shipment
 
     def _pack_for_all(self, bucket: list[Move], side: int) -> _Shipment:
