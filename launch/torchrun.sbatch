@@ -13,8 +13,17 @@ set -eu
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 port=$((10000 + SLURM_JOB_ID % 5000))  # Jobs that share a node get different ones.
 
-# SIGUSR1 would end torchrun, so it ignores it. The ranks get their own from SLURM.
+# Most clusters signal only a task's first process, and torchrun would die of SIGUSR1. So a shell hands it to the ranks.
+on_each_node() {
+    (trap '' USR1 && exec torchrun --node-rank "$SLURM_NODEID" "$@") &
+    launcher=$!
+    trap 'pkill -USR1 -P "$launcher"' USR1
+    trap 'kill "$launcher"' INT TERM
+    while kill -0 "$launcher" 2>/dev/null; do wait "$launcher"; done  # Each signal ends a wait.
+    wait "$launcher"
+}
+
 srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit \
-    bash -c 'trap "" USR1; exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
+    bash -c "$(declare -f on_each_node); on_each_node \"\$@\"" torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$RANKS_PER_NODE" \
     --master-addr "$first_node" --master-port "$port" "${TRAIN[@]}"

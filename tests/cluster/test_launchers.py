@@ -1,12 +1,15 @@
 """`init_distributed` on one host: what it makes of each launcher's variables, and under the launchers themselves."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 
+import zeroload
 from tests.support.cluster import ROOT, environment, run_together
 from tests.support.pool import free_port
 from zeroload import RankError
@@ -87,6 +90,26 @@ def test_the_device():
     assert (device_index(3, 8), device_index(3, 1)) == (3, 0)
     with pytest.raises(RankError, match="shows 2 devices"):
         device_index(2, 2)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.ranks(2, hardware="cpu")
+def test_open_mpi_with_one_visible_device_for_each_rank(monkeypatch):
+    import deepspeed
+
+    from tests.support import engines
+
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", os.environ["RANK"])
+    for name in ("LOCAL_RANK", "LOCAL_SIZE"):
+        monkeypatch.setenv(name, "")
+    gpu = types.SimpleNamespace(
+        device_name=lambda: "cuda", current_device=lambda: 0, device_count=lambda: 1, set_device=lambda index: None
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(deepspeed, "get_accelerator", lambda: gpu)
+        patch.setattr(deepspeed.comm, "is_initialized", lambda: False)
+        zeroload.init_distributed()
+    assert engines.engine("0-fp32").local_rank == 0
 
 
 def places(output):

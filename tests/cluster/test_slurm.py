@@ -93,17 +93,30 @@ def test_gpt2_loads_trains_and_exports_on_2_nodes_of_2_tasks(cluster, gpt2, shar
 @pytest.mark.parametrize(
     ("name", "settings", "ranks"),
     [
-        ("torchrun.sbatch", {"RANKS_PER_NODE": 2}, 4),
         ("mpi.sbatch", {}, 2),
         ("mpi.sbatch", {"MPIRUN": "(mpirun.openmpi --allow-run-as-root)"}, 2),
     ],
-    ids=["torchrun", "mpich", "open-mpi"],
+    ids=["mpich", "open-mpi"],
 )
 def test_the_other_recipes(cluster, tiny, name, settings, ranks, tmp_path):
     command = training(tiny, config(tmp_path), tmp_path)
     log = cluster.finish(*submit(cluster, tmp_path, name, TRAIN=f"({command})", **settings))
     assert f"step 1 on {ranks} ranks" in log
     assert_trained_from(tmp_path / "export", tiny)
+
+
+def test_under_torchrun_a_warning_to_the_task_alone_reaches_the_ranks(cluster, tiny, tmp_path):
+    """proctrack/cgroup signals no process that a task has started."""
+    command = training(tiny, config(tmp_path), tmp_path, steps=1000)
+    job, log = submit(cluster, tmp_path, "torchrun.sbatch", RANKS_PER_NODE=2, TRAIN=f"({command})")
+    wait_until(lambda: "step 1 on" in log.read_text() or cluster.state(job) == "FAILED", log.read_text)
+    processes = [line.split() for line in cluster.run("scontrol", "listpids", f"{job}.0", node="n02").splitlines()]
+    (task,) = (pid for pid, _, _, local_id, _ in processes if local_id == "0")
+    cluster.run("kill", "-USR1", task, node="n02")
+    text = cluster.finish(job, log)
+    assert "step 1 on 4 ranks" in text
+    stopped = re.search(r"stopped after step (\d+)", text)[1]
+    assert (tmp_path / "checkpoints/latest").read_text().strip() == f"step{stopped}"
 
 
 def test_the_hostfile_and_the_offload_config(cluster, tiny, tmp_path):

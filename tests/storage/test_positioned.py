@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import random
+import types
 
 import pytest
 
@@ -26,7 +27,8 @@ def cold(tmp_path, monkeypatch):
     with open(tmp_path / "data", "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        if not os.major(os.fstat(file.fileno()).st_dev) or positioned._is_cached(file.fileno(), 0):
+        on_disk = positioned._is_block_device(os.fstat(file.fileno()).st_dev)
+        if not on_disk or positioned._is_cached(file.fileno(), 0):
             pytest.skip("the temporary folder is not on a block device")
         monkeypatch.setattr(os, "preadv", preadv)
         monkeypatch.setattr(positioned.intent, "once", True)
@@ -63,3 +65,13 @@ def test_a_disk_that_refuses_a_direct_read_is_read_plainly(cold, monkeypatch):
     monkeypatch.setattr(os, "preadv", refuse_the_second)
     assert read(descriptor, 7, 5 << 20) == DATA[7 : 7 + (5 << 20)]
     assert direct == [True, True, False]
+
+
+def test_a_device_number_that_lustre_made_up_is_not_a_disk(tmp_path, monkeypatch):
+    (tmp_path / "data").write_bytes(DATA)
+    monkeypatch.setattr(positioned.intent, "once", True)
+    monkeypatch.setattr(positioned, "_is_cached", lambda *_: False)
+    with open(tmp_path / "data", "rb") as file, monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", lambda _: types.SimpleNamespace(st_dev=0x2C54F966))
+        patch.setattr(os, "open", lambda *_: pytest.fail("it was opened again, to be read past the cache"))
+        assert read(file.fileno(), 0, len(DATA)) == DATA

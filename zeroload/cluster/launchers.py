@@ -72,6 +72,8 @@ def init_distributed() -> None:
     elif "LOCAL_RANK" not in os.environ:
         found["LOCAL_RANK"] = str(accelerator.current_device())
     os.environ.update(found)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:  # `deepspeed.initialize` fails unless the two are equal.
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = found["LOCAL_RANK"]
     if "MASTER_ADDR" in found and (interface := _interface_for_gloo(found["MASTER_ADDR"], found)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)

@@ -70,7 +70,7 @@ def _read_once(descriptor: int, position: int, into: memoryview) -> int:
     if _is_cached(descriptor, position + len(into) // 2):
         return 0
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # What follows a rank's run is another rank's.
-    if not os.major(os.fstat(descriptor).st_dev):  # A network's or the memory's.
+    if not _is_block_device(os.fstat(descriptor).st_dev):
         return 0
     import numpy  # Unlike a memoryview, it lets other threads run while it copies.
 
@@ -88,6 +88,12 @@ def _read_once(descriptor: int, position: int, into: memoryview) -> int:
     finally:
         os.close(direct)
     return done
+
+
+@functools.cache
+def _is_block_device(number: int) -> bool:
+    """A major number is no sign of one: Lustre makes its device's number from a hash."""
+    return os.path.exists(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")
 
 
 def _is_cached(descriptor: int, position: int) -> bool:
