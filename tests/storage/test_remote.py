@@ -20,7 +20,7 @@ import zeroload
 from tests.formats.helpers import assert_same, noise, rezip, saved, weights
 from tests.support import stores
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError, cli
-from zeroload.storage import local, remote
+from zeroload.storage import local, remote, urls
 
 STATE = weights() | {"large": noise((301, 307)), "empty": torch.empty(0, 3), "last": noise((11,), torch.int8)}
 DATA = random.Random(0).randbytes(300_000)
@@ -88,7 +88,7 @@ def test_each_byte_is_fetched_once_through_failures_and_a_change_is_an_error(ser
 
     faults = [503, "cut", "drop"]
     server.fault = lambda request: faults.pop() if faults else None
-    again = local.reopened(pickle.loads(pickle.dumps(file.description())))
+    again = local.reopened(urls.Unpickler(pickle.dumps(file.description()), file.path).load())
     assert again.read(100_000, 60_000) == DATA[100_000:160_000]
     assert not faults
 

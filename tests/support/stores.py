@@ -163,9 +163,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(Server):
-    def __init__(self, upstream):
+    def __init__(self, upstream, context=None):
         self.upstream = upstream
-        super().__init__()
+        super().__init__(context)
 
     def answer(self, request, target):
         with contextlib.closing(http.client.HTTPConnection(urlsplit(self.upstream).netloc)) as connection:

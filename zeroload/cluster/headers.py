@@ -23,7 +23,7 @@ from zeroload.errors import CheckpointError, CheckpointNotFoundError
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.training import Training
 from zeroload.storage import local
-from zeroload.storage.urls import as_url
+from zeroload.storage.urls import Unpickler, as_url
 
 CONTENTS, ABSENT, FAILED, UNREAD = "contents", "absent", "failed", "unread"
 
@@ -77,7 +77,7 @@ def survey(
     for turn in itertools.count():
         parcel = None
         if own.kind == UNREAD and parser in parcels:
-            own = _taken_over(team, parser, view) or own
+            own = _taken_over(team, parser, view, path) or own
         if own.kind == UNREAD and (team.rank == parser or turn == 3):
             with team.working():
                 own = _attempt(read)
@@ -110,7 +110,7 @@ def _attempt(read: Callable[[], Finding]) -> Finding:
 def _place(path: Path) -> Hashable:
     """With its inode: hosts' own folders can have one name and links to shared tags, but differ in `latest`."""
     if url := as_url(path):
-        return digest(url.address())  # With its query, which may pick the file.
+        return digest((str(url), url.query))
     with suppress(OSError):
         return str(path.absolute()), os.stat(path).st_ino
     return os.urandom(8)
@@ -143,12 +143,12 @@ def _packed(own: Finding, view: Hashable) -> tuple[Hashable, Hashable, bytes] | 
     return view, host_id(), zlib.compress(buffer.getbuffer(), 1)
 
 
-def _taken_over(team: Team, parser: int, view: Hashable) -> Finding | None:
+def _taken_over(team: Team, parser: int, view: Hashable, path: Path | None) -> Finding | None:
     theirs, host, data = team.parcel(parser)
     if theirs != view:
         return None
     with _without_collections():
-        unpickler = pickle.Unpickler(io.BytesIO(zlib.decompress(data)))
+        unpickler = Unpickler(zlib.decompress(data), path)
         (kind, problem, _, values, training), files = unpickler.load(), unpickler.load()
     if values is None:  # Another host may have what this one lacks.
         return Finding(kind, problem=problem) if host == host_id() else None

@@ -12,6 +12,7 @@ from zeroload.storage import folder as folders
 from zeroload.storage.local import File, SourceError, not_found
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
 
 
 def download(name: str, revision: str | None = None) -> Path:
@@ -54,14 +55,14 @@ def download(name: str, revision: str | None = None) -> Path:
     except CheckpointError:
         raise
     except Exception as error:
-        raise SourceError(f"Can't download {name} from the Hub: {error}. Check the network and disk.") from error
+        raise SourceError(f"Can't download {name} from the Hub: {_said(error)} Check the network and disk.") from None
     return folder
 
 
 def _cached(name: str, revision: str | None, cause: Exception) -> Path:
     import huggingface_hub
 
-    for file in (*folders.ENTRY_POINTS, folders.CONFIG_NAME):
+    for file in (*folders.ALL_POINTS, folders.CONFIG_NAME):
         path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
         if isinstance(path, str) and any(
             other.endswith(folders.WEIGHTS_SUFFIXES) for other in os.listdir(Path(path).parent)
@@ -69,5 +70,10 @@ def _cached(name: str, revision: str | None, cause: Exception) -> Path:
             return Path(path).parent
     raise SourceError(
         f"There is no file or folder at {name}. As a Hub id, it is not in the cache, and asking the Hub failed: "
-        f"{' '.join(str(cause).split())} Check the name, the network and `hf auth login`."
-    ) from cause
+        f"{_said(cause)} Check the name, the network and `hf auth login`."
+    ) from None
+
+
+def _said(error: Exception) -> str:
+    """Without the logins and queries of its URLs: the Hub redirects to signed ones."""
+    return _SECRETS.sub("", " ".join(f"{type(error).__name__}: {error}".split())).removesuffix(".") + "."

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import pickle
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -27,13 +29,19 @@ _KEPT_IN_A_URL = "%/:?@!$&'()*+,;=[]"
 class _Access:
     """What a URL shares with those made from it: the secrets, the connection, and what has been seen to exist."""
 
-    def __init__(self, options: Mapping[str, Any], login: str = "", query: str = "") -> None:
+    def __init__(self, options: Mapping[str, Any], login: str = "", query: str = "", is_withheld: bool = False) -> None:
         self.options, self.login, self.query = options, login, query
+        self.is_withheld = is_withheld
+        """Whether it had any of those in another process. Without them a request could go to another endpoint."""
         self.seen: dict[str, Kind] = {}
         self.store: tuple[int, Store] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Access, (self.options, self.login, self.query)
+        """Secrets stay in this process. Whoever unpickles a URL may bring their own, with `Unpickler`."""
+        return _Access, ({}, "", "", self.is_withheld or bool(self.options or self.login or self.query))
+
+    def __deepcopy__(self, memo: object) -> _Access:
+        return self
 
 
 @dataclass(frozen=True, order=True, repr=False)
@@ -84,6 +92,8 @@ class Url:
         from zeroload.storage import stores
 
         access = self._access
+        if access.is_withheld:
+            raise UnsupportedError(f"{self} was opened with secrets, which stay in their process. Open it here too.")
         if access.store is None or access.store[0] != os.getpid():  # The event loop doesn't survive a fork.
             access.store = os.getpid(), stores.connect(self.scheme, access.options)
         return access.store[1]
@@ -92,6 +102,11 @@ class Url:
         """For a request on the web, and never for a message."""
         key = self.prefix if as_folder else self.key
         return f"{self.scheme}://{self._access.login}{self.host}/{key}{self._access.query}"
+
+    @property
+    def query(self) -> str:
+        """It may pick the file, and may be a secret."""
+        return self._access.query
 
     def kind(self) -> Kind | None:
         seen = self._access.seen
@@ -111,6 +126,18 @@ class Url:
         return self.scheme.startswith("http")
 
 
+class Unpickler(pickle.Unpickler):
+    """Gives the URLs in another rank's pickle the secrets that this rank has for `own`."""
+
+    def __init__(self, data: bytes, own: object) -> None:
+        super().__init__(io.BytesIO(data))
+        self._own = as_url(own)
+
+    def find_class(self, module: str, name: str) -> Any:
+        found, own = super().find_class(module, name), self._own
+        return (lambda *_: own._access) if found is _Access and own else found
+
+
 def as_url(path: object) -> Url | None:
     return path if isinstance(path, Url) else None
 
@@ -124,7 +151,7 @@ def locate(place: str | os.PathLike[str], options: Mapping[str, Any] | None = No
     """The path or URL that a user means. Nothing is asked of a disk or a store."""
     if url := as_url(place):
         old = url._access
-        return as_path(replace(url, _access=_Access(options or old.options, old.login, old.query)))
+        return as_path(replace(url, _access=_Access(options or old.options, old.login, old.query, old.is_withheld)))
     text = os.fspath(place)
     match = _URL.fullmatch(text)
     if not match:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import html
+import os
 import re
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import yarl
@@ -22,6 +24,7 @@ from zeroload.storage.urls import Url
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=stores.SILENCE_SECONDS, sock_read=stores.SILENCE_SECONDS)
 _LINK = re.compile(r"""<a\s[^<>]*?href=["']([^"'<>]+)["']""", re.IGNORECASE)
 _PAGE_BYTES = 16 << 20
+_GCLOUD_LOGIN = "application_default_credentials.json"
 # What we ask for by name, where a server has no page that lists a folder.
 _STARTS = (*folders.ALL_POINTS, "latest", "state.json")
 _BESIDE = (
@@ -30,13 +33,27 @@ _BESIDE = (
 )
 
 
+class _Proxied(aiohttp.ClientRequest):
+    """Takes the environment's proxy. `trust_env` would also take logins from .netrc, and fail beside a token."""
+
+    def __init__(self, method: str, url: yarl.URL, *, proxy: yarl.URL | None = None, **arguments: Any) -> None:
+        address = None if proxy else getproxies().get(url.scheme)
+        if address and not proxy_bypass(f"{url.host}:{url.port}"):
+            proxy = yarl.URL(address if "://" in address else f"http://{address}")
+        super().__init__(method, url, proxy=proxy, **arguments)
+
+
+# A redirect may lead to a signed URL too.
+_SESSION = {"requote_redirect_url": False, "request_class": _Proxied}
+
+
 @contextlib.asynccontextmanager
 async def _request(session: Any, address: str, **arguments: Any) -> AsyncIterator[aiohttp.ClientResponse]:
     try:
         # As it is: a signature covers the very spelling of a URL.
         async with session.get(yarl.URL(address, encoded=True), **{"timeout": _TIMEOUT} | arguments) as response:
             if response.status >= 300:
-                raise stores.refusal(response.status)
+                raise stores.refusal(response.status, retry_after=response.headers.get("Retry-After", ""))
             yield response
     except Failure:
         raise
@@ -55,10 +72,10 @@ def _answer(response: Any) -> Answer:
 
 
 class Web(Store):
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._filesystem = HTTPFileSystem(**{**options, "skip_instance_cache": True})
-        self.loop = self._filesystem.loop
+    def _new_filesystem(self, options: dict[str, Any]) -> Any:
+        filesystem = HTTPFileSystem(**options)
+        filesystem.client_kwargs = _SESSION | filesystem.client_kwargs
+        return filesystem
 
     @contextlib.asynccontextmanager
     async def get(self, url: Url, start: int, stop: int) -> AsyncIterator[Answer]:
@@ -147,12 +164,19 @@ class Web(Store):
 class Google(Store):
     """By its JSON API, with gcsfs's session and credentials."""
 
+    _has_tokens = True
+
     def __init__(self, options: Mapping[str, Any]) -> None:
+        gcloud = os.path.join(os.environ.get("CLOUDSDK_CONFIG", "~/.config/gcloud"), _GCLOUD_LOGIN)
+        files = (options.get("token"), os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", gcloud))
+        super().__init__(options, (path for path in files if isinstance(path, str)))
+
+    def _new_filesystem(self, options: dict[str, Any]) -> Any:
         from gcsfs.core import GCSFileSystem
 
-        super().__init__()
-        self._filesystem = GCSFileSystem(**{**options, "skip_instance_cache": True})
-        self.loop = self._filesystem.loop
+        filesystem = GCSFileSystem(**options)
+        filesystem.session_kwargs = _SESSION | filesystem.session_kwargs
+        return filesystem
 
     @contextlib.asynccontextmanager
     async def get(self, url: Url, start: int, stop: int) -> AsyncIterator[Answer]:
@@ -168,19 +192,24 @@ class Google(Store):
                 raise
         if found and int(found["size"]):
             return "file"
-        if (await self._json(url, "", prefix=url.prefix, maxResults="1")).get("items") or not url.key:
-            return "folder"
+        async for page in self._pages(url, maxResults="1"):
+            if page.get("items") or not url.key:
+                return "folder"
         return "file" if found else None
 
     async def listing(self, url: Url) -> dict[str, Kind]:
         names: dict[str, Kind] = {}
-        query = {"prefix": url.prefix, "delimiter": "/"}
-        while True:
-            page = await self._json(url, "", **query)
+        async for page in self._pages(url, delimiter="/"):
             names |= {one["name"].removeprefix(url.prefix): "file" for one in page.get("items", ())}
             names |= {one.removeprefix(url.prefix)[:-1]: "folder" for one in page.get("prefixes", ())}
-            if "nextPageToken" not in page:
-                return names
+        return names
+
+    async def _pages(self, url: Url, **query: str) -> AsyncIterator[Any]:
+        """Any may be empty, the first too."""
+        while True:
+            yield (page := await self._json(url, "", prefix=url.prefix, **query))
+            if not page.get("nextPageToken"):
+                return
             query["pageToken"] = page["nextPageToken"]
 
     async def _json(self, url: Url, path: str, **query: str) -> Any:
@@ -193,13 +222,17 @@ class Google(Store):
     async def _ask(
         self, url: Url, path: str, headers: dict[str, str], **query: str
     ) -> contextlib.AbstractAsyncContextManager[Any]:
+        from gcsfs.retry import HttpError, NonRetryableError
         from google.auth.exceptions import GoogleAuthError
 
         filesystem = self._filesystem
         try:
             filesystem.credentials.apply(headers)
-        except GoogleAuthError as error:
-            raise Failure(f"the credentials gave no token ({type(error).__name__}). Log in again") from None
+        except NonRetryableError:
+            raise Failure("the credentials have expired, and can't be renewed. Log in again") from None
+        except (GoogleAuthError, HttpError) as error:  # gcsfs makes the second of a failure to refresh.
+            text = f"the credentials, which may need a new login, gave no token ({type(error).__name__})"
+            raise Failure(text, may_pass=True) from None
         pairs = "&".join(f"{key}={quote(value, safe='')}" for key, value in filesystem._get_params(query).items())
         address = f"{filesystem.base}b/{quote(url.host)}/o{path}?{pairs}"
         return _request(await filesystem._set_session(), address, headers=headers)
