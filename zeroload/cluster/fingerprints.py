@@ -52,7 +52,7 @@ def require_alike(team: Team, contents: Contents | None, training: Training[Stor
         part = _checksum(team, tensors, sharing.index(team.rank), len(sharing))
 
     def compare_copies(parts: list[int]) -> None:
-        groups = defaultdict(list)
+        groups: dict[str, list[int]] = defaultdict(list)
         for ranks in copies:
             groups[str(sum(parts[rank] for rank in ranks))] += ranks
         _require_one({total: sorted(ranks) for total, ranks in groups.items()}, step)
