@@ -118,8 +118,9 @@ def test_weights_unfrozen_by_hand_go_with_the_adapter(inside, tmp_path):
     frozen = start()
     zeroload.load(frozen, tmp_path / "adapter")
     close(frozen, engine)
-    zeroload.save(frozen, tmp_path / "again")
-    engines.assert_same(hf.files_of(tmp_path / "again"), hf.files_of(tmp_path / "adapter"))
+    for at, again in enumerate([frozen, PeftModel.from_pretrained(hf.tiny("mixtral"), tmp_path / "adapter")]):
+        zeroload.save(again, tmp_path / str(at))
+        engines.assert_same(hf.files_of(tmp_path / str(at)), hf.files_of(tmp_path / "adapter"))
 
 
 def test_running_statistics_and_biases_go_with_the_adapter(tmp_path):

@@ -62,6 +62,16 @@ def test_a_frozen_adapter_that_changed_is_resumed(folder):
     engines.assert_same(run(folder, make, resume=2, max_steps=3), unbroken)
 
 
+def test_below_stage_3_rank_0_alone_saves_what_trained_beside_the_adapter(folder):
+    with accelerate_on_cpu():
+        trainer = trainer_for(folder, stage=2, adapter=LORA, max_steps=1, save_strategy="no")
+        trainer.model.get_input_embeddings().requires_grad_(True)
+        trainer.train()
+        engines.written(folder / "out", trainer.save_model)
+    read = peft.PeftModel.from_pretrained(hf.tiny("tied"), folder / "out")
+    engines.assert_same(read.state_dict(), trainer.model.state_dict())
+
+
 def test_p_tuning_saves_and_resumes(folder):
     def make(model):
         config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=5)

@@ -7,7 +7,7 @@ import functools
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from zeroload.errors import UnsupportedError
@@ -23,6 +23,9 @@ from zeroload.transfer.ends import Source
 from zeroload.transfer.mover import Mover
 
 _FILE_PREFIX = "base_model.model."
+# A key in a config's `auto_mapping`, the one place where PEFT keeps what it doesn't know. So a model that PEFT has
+# loaded still tells which of its frozen weights came with the adapter.
+_BEYOND = "base_weights"
 FROM_ADAPTER = "_zeroload_from_adapter"
 """Marks a base weight, or a `modules_to_save` copy, whose values came from an adapter's file."""
 
@@ -138,7 +141,9 @@ def beyond_adapter(model: LiveModel, adapter: str, resumable: bool) -> dict[str,
         for name in all_adapters
         if (way := base_change(model.module, name)) and not (name == adapter and adapter_configs.is_repeatable(way))
     ]
+    listed = set((all_adapters[adapter].auto_mapping or {}).get(_BEYOND, ()))
     changed = weights_under(model, unrepeated)
+    changed.update(name for name in (originals if listed else ()) if name_in_file(model, name, adapter) in listed)
 
     def may_differ(name: str) -> bool:
         tensor = model.by_name.get(name)
@@ -224,13 +229,17 @@ def encodes_prompt(config: Any) -> bool:
     return config.is_prompt_learning and not config.inference_mode and not is_table
 
 
-def side_files(module: Any, adapter: str, with_changed_base: bool) -> dict[str, bytes]:
-    config, base = copy.deepcopy(module.peft_config[adapter]), base_of(module)
+def side_files(model: LiveModel, adapter: str, beyond: Collection[str]) -> dict[str, bytes]:
+    """`beyond` are the names in the adapter's file that PEFT itself would not have put there."""
+    config, base = copy.deepcopy(configs(model.module)[adapter]), base_of(model.module)
     config.inference_mode = True
-    if with_changed_base and not adapter_configs.is_repeatable(base_change(module, adapter)):
-        config.init_lora_weights = True  # Else PEFT would want the data that it was started with.
     config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+    has_base = all(name_in_file(model, name, adapter) in beyond for name in weights_under(model, [adapter]))
+    if has_base and not adapter_configs.is_repeatable(base_change(model.module, adapter)):
+        config.init_lora_weights = True  # Else PEFT would want the data that it was started with.
     auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    auto_mapping = ({} if config.task_type else auto_mapping) | ({_BEYOND: sorted(beyond)} if beyond else {})
+    config.auto_mapping = auto_mapping or None
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else auto_mapping)
+        config.save_pretrained(folder)
         return read_files(folder)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi
+from transformers import trainer as stock
 
 from zeroload.cluster.team import Team
 from zeroload.errors import CheckpointError
 from zeroload.hf.adapter_configs import CONFIG_NAME
-from zeroload.patching import wrapped
+from zeroload.patching import replaced, wrapped
 from zeroload.storage import folder as folders
 from zeroload.storage.publish import DRAFT_PREFIX
 
@@ -51,7 +52,8 @@ def uploading(output_dir: Path, checkpoint: Path | None = None) -> Iterator[None
             options[key] = [*([given] if isinstance(given, str) else given), *patterns] or None
         return original(**options)
 
-    with wrapped(HfApi, "upload_folder", upload_folder):
+    # Earlier releases of transformers have imported the method, already bound.
+    with wrapped(HfApi, "upload_folder", upload_folder), replaced(stock, "upload_folder", HfApi().upload_folder):
         yield
 
 

@@ -76,12 +76,15 @@ def save_model(self: Any, original: Original, output_dir: str | None = None, _in
     is_checkpoint = draft is not None and draft.folder == folder and is_all
     partitioned = any(map(is_partitioned, self.model.parameters()))
     is_encoded = self.is_deepspeed_enabled and partitioned and saving.encodes_prompt(self.model)
-    # Below stage 3 the stock method is right, and scripts call it on rank 0 alone.
+    # Below stage 3 the stock method has the weights, and scripts call it on rank 0 alone.
     is_stock = engines.is_engine(self.model_wrapped) and not partitioned and not is_checkpoint
-    if is_stock or not (is_encoded or _is_ours(self, "save_model")):
+    if is_stock and is_all and self.is_deepspeed_enabled:
+        original(output_dir, True)
+        saving.complete_adapters(self, folder)
+    elif is_stock or not (is_encoded or _is_ours(self, "save_model")):
         original(output_dir, _internal_call)
         return
-    if saving.has_own_save(self) and not is_encoded:
+    elif saving.has_own_save(self) and not is_encoded:
         saving.save_by_subclass(self, folder)
     else:
         if is_encoded:

@@ -8,14 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.trainer import TRAINING_ARGS_NAME
 
 import zeroload
 from zeroload.cluster.team import Team
+from zeroload.errors import UnsupportedError
+from zeroload.fallback import fall_back
 from zeroload.hf import adapters
 from zeroload.live import engines, partitions
+from zeroload.live.model import LiveModel
 from zeroload.patching import replaced
+from zeroload.storage.folder import ADAPTER_NAME
+from zeroload.storage.publish import DRAFT_PREFIX
 
 RUN_FOLDER = "resumable"
 """Where a checkpoint has the whole model and its training state, if a subclass chose what its own folder holds."""
@@ -39,6 +46,29 @@ def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> Non
         with_state = resumable and place == folder
         with schedule_in_engine(trainer) if with_state else nullcontext():
             zeroload.save(model, place, adapter=adapter, resumable=with_state, timeout=trainer.args.ddp_timeout)
+
+
+def complete_adapters(trainer: Any, folder: Path) -> None:
+    """Add to the files that PEFT wrote of an unpartitioned model what was trained beside its adapters."""
+    if not trainer.args.should_save or not adapters.has_adapters(engines.unwrap(trainer.model)[0]):
+        return
+    try:
+        model = LiveModel(trainer.model_wrapped, dist.group.WORLD)
+    except UnsupportedError as error:
+        return fall_back("save_model", error)
+    for adapter, place in adapter_folders(trainer.model, folder):
+        path = place / ADAPTER_NAME["safetensors"]
+        if not (adapter and path.exists() and (rest := adapters.beyond_adapter(model, adapter, resumable=False))):
+            continue
+        saved = load_file(path)
+        beyond = {new: model.by_name[name].tensor.detach() for name, new in rest.items() if new not in saved}
+        if beyond:
+            draft = path.with_name(DRAFT_PREFIX + path.name)
+            copies = {name: one.to("cpu", copy=True).contiguous() for name, one in beyond.items()}
+            save_file(saved | copies, draft, {"format": "pt"})
+            draft.replace(path)
+            for name, data in adapters.side_files(model, adapter, beyond).items():
+                (place / name).write_bytes(data)
 
 
 def follows_a_metric(trainer: Any) -> bool:

@@ -162,7 +162,8 @@ class Outbound:
         self._model, self._mover, self._merge_lora = model, mover, merge_lora
         self._adapters = peft_models.chosen(model.module, adapter)
         self._base = peft_models.base_of(model.module)
-        self._to_file = self._is_folder = self._as_stored = self._resumable = self._untied = self._has_base = False
+        self._to_file = self._is_folder = self._as_stored = self._resumable = self._untied = False
+        self._beyond: set[str] = set()
         self.adapter: str | None = None
         """The adapter, if nothing else is shown."""
 
@@ -193,8 +194,7 @@ class Outbound:
     def stored(self, state: dict[str, Any]) -> dict[str, Any]:
         """What the filters left, as it is written. Of a tie's names, the one that transformers keeps is first."""
         if self.adapter:
-            changed = peft_models.weights_under(self._model, [self.adapter])
-            self._has_base = all(peft_models.name_in_file(self._model, n, self.adapter) in state for n in changed)
+            self._beyond &= state.keys()
         if not self._to_file or self.adapter:
             return state
         never_saved, aliases = models.never_saved(self._base), models.tie_aliases(self._base, state)
@@ -208,16 +208,16 @@ class Outbound:
 
     def side_files(self, dtype: str | None) -> dict[str, bytes]:
         if self.adapter:
-            return peft_models.side_files(self._model.module, self.adapter, self._has_base)
+            return peft_models.side_files(self._model, self.adapter, self._beyond)
         return models.side_files(self._base, dtype, self._untied)
 
     def _with_the_rest(self, adapter: str, state: dict[str, Any]) -> dict[str, Any]:
         picked = peft_models.adapter_state(self._model, self._mover, state, adapter)
         written = set(map(id, picked.values()))
         rest = peft_models.beyond_adapter(self._model, adapter, self._resumable)
-        return {
-            new: state[name] for name, new in rest.items() if name in state and id(state[name]) not in written
-        } | picked
+        beyond = {new: state[name] for name, new in rest.items() if name in state and id(state[name]) not in written}
+        self._beyond = set(beyond)
+        return beyond | picked
 
     def _breaks_ties(self, state: dict[str, Any]) -> bool:
         """An adapter on one side of a tie leaves two weights, which a config that ties them would make one again."""
