@@ -148,6 +148,14 @@ def test_any_other_model_from_the_meta_device(garbage):
     zeroload.load(copied, weights(make))
 
 
+@pytest.mark.ranks(2, hardware="cpu")
+def test_a_deep_copy_of_a_partitioned_model_has_no_weights_to_save(tmp_path):
+    hollow = copy.deepcopy(engines.build("3-bf16"))
+    with all_raise(UnsupportedError, "copy of a ZeRO-3 model.*embed.weight"):
+        zeroload.save(hollow, tmp_path / "w.safetensors")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_lenient_load_of_nothing():
     model = Net()
     with pytest.raises(MismatchError, match=r"No name in the mapping.*Try rename=\{'old\.': ''\}"):

@@ -11,6 +11,7 @@ from torch import nn
 from zeroload.errors import UnsupportedError, shorten
 from zeroload.formats.memory import why_not_dense
 from zeroload.live.layouts import Unsplit, class_names, pipeline
+from zeroload.live.partitions import is_partitioned
 
 _SPLIT_MODULES = {
     "deepspeed.inference.engine.InferenceEngine": "DeepSpeed's inference engine",
@@ -41,11 +42,21 @@ def refuse_unsupported(
             f"These tensors are on the meta device and have no data: {shorten(meta)}. Nothing was changed. Build the "
             "model under deepspeed.zero.Init or with zeroload.hf.from_pretrained, so that no rank holds all of it."
         )
+    if hollow := [name for name, tensor in tensors if _is_placeholder(name, tensor)]:
+        raise UnsupportedError(
+            f"These weights are empty, as in a copy of a ZeRO-3 model, which has none of its data: {shorten(hollow)}. "
+            "Nothing was changed. To copy one, build the model again and call zeroload.load(new, old)."
+        )
     if layout := next(filter(None, layouts()), None):
         raise UnsupportedError(
             f"zeroload does not support {layout}, and has changed nothing. "
             "Use DeepSpeed's own save_checkpoint and load_checkpoint for this model."
         )
+
+
+def _is_placeholder(name: str, tensor: torch.Tensor) -> bool:
+    is_weight = isinstance(tensor, nn.Parameter) and name.rpartition(".")[2] == "weight"
+    return is_weight and not nn.parameter.is_lazy(tensor) and not is_partitioned(tensor) and tensor.shape == (0,)
 
 
 def _splits_tensors(mpu: Any) -> bool:
