@@ -10,6 +10,7 @@ from typing import Any
 
 from zeroload.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.formats import limits, plain
+from zeroload.formats.objects import as_array
 from zeroload.formats.stored import Contents
 from zeroload.storage.local import SourceError
 
@@ -59,7 +60,8 @@ def flatten(label: str, tree: object, as_stored: plain.AsStored) -> Contents:
         name = "tensor" if path is None else path
         naming.spend(_NAME_BYTES + len(name))
         try:
-            stored = None if type(value) in _SCALARS else as_stored(value)
+            is_plain = type(value) in _SCALARS or (is_extra_state(name) and as_array(value))
+            stored = None if is_plain else as_stored(value)
             if stored is not None:
                 keep(contents.tensors, name, stored)
             elif is_extra_state(name):

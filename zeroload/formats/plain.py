@@ -1,7 +1,8 @@
 """Plain data: values that every format can hold and that no code is needed to rebuild.
 
-These are None, bool, int, float, str, bytes, list, tuple, set, dict and tensors. In frozen form, tensors are
-`BytesTensor`s. Size and depth are limited, which also ends cycles and values that share their parts many times over.
+These are None, bool, int, float, str, bytes, list, tuple, set, dict, tensors, and NumPy's arrays and scalars. In frozen
+form, tensors are `BytesTensor`s and NumPy's values are `Array`s. Size and depth are limited, which also ends cycles and
+values that share their parts many times over.
 """
 
 from __future__ import annotations
@@ -16,7 +17,9 @@ from typing import Any
 from zeroload.dtypes import ITEMSIZE
 from zeroload.errors import UnsupportedError
 from zeroload.formats import limits
+from zeroload.formats.objects import Array, Instance, as_array, as_instance
 from zeroload.formats.stored import BytesTensor, StoredTensor
+from zeroload.formats.unpickling import StandIn
 
 AsStored = Callable[[object], StoredTensor | None]
 """Gives a tensor's description, and None for any other value. Raises `UnsupportedError` for a tensor that has none."""
@@ -37,9 +40,17 @@ def new_budget() -> limits.Budget:
     )
 
 
-def freeze(value: object, as_stored: AsStored, budget: limits.Budget | None = None) -> Any:
-    """Copy plain data, reading its tensors into memory. Calls that share a `budget` share the limit on size."""
+def freeze(value: object, as_stored: AsStored, budget: limits.Budget | None = None, instances: bool = False) -> Any:
+    """Copy plain data, reading its tensors into memory. Calls that share a `budget` share the limit on size.
+
+    `instances` also lets in a few classes of the standard library, which `torch.load(weights_only=True)` would refuse.
+    """
     spend = (budget or new_budget()).spend
+
+    def key_of(key: Any, depth: int, count: int) -> Any:
+        frozen = copy(key.value if type(key) is StandIn else key, depth + 1)
+        # NumPy's scalars are equal to Python's, and hash alike.
+        return _key(frozen.rebuilt().item() if type(frozen) is Array and frozen.is_scalar else frozen, count)
 
     def copy(value: Any, depth: int) -> Any:
         kind = type(value)
@@ -55,9 +66,14 @@ def freeze(value: object, as_stored: AsStored, budget: limits.Budget | None = No
         if (kind.__module__, kind.__name__) == ("torch", "Size"):
             return tuple(value)
         if kind is set:
-            return {_key(copy(item, depth + 1), len(value) - 1) for item in value}
+            return {key_of(item, depth, len(value) - 1) for item in value}
         if kind in (dict, OrderedDict):
-            return {_key(copy(key, depth + 1), len(value) - 1): copy(item, depth + 1) for key, item in value.items()}
+            return {key_of(key, depth, len(value) - 1): copy(item, depth + 1) for key, item in value.items()}
+        if array := as_array(value):
+            spend(len(array.data))
+            return array
+        if instances and (instance := as_instance(value)) and instance.is_sound():
+            return Instance(instance.kind, copy(instance.value, depth + 1))
         try:
             stored = value if kind is BytesTensor else as_stored(value)
         except UnsupportedError as error:
@@ -71,9 +87,13 @@ def freeze(value: object, as_stored: AsStored, budget: limits.Budget | None = No
 
 
 def thaw(value: Any, as_tensor: Callable[[StoredTensor], Any]) -> Any:
-    """A fresh copy of frozen data, with real tensors."""
+    """A fresh copy of frozen data, with real tensors and arrays."""
     if isinstance(value, StoredTensor):
         return as_tensor(value)
+    if isinstance(value, Array):
+        return value.rebuilt()
+    if isinstance(value, Instance):
+        return value.rebuilt(thaw(value.value, as_tensor))
     if isinstance(value, dict):
         return {key: thaw(item, as_tensor) for key, item in value.items()}
     if isinstance(value, (list, tuple, set)):
@@ -81,10 +101,23 @@ def thaw(value: Any, as_tensor: Callable[[StoredTensor], Any]) -> Any:
     return value
 
 
+def comparable(frozen: Any) -> Any:
+    """A copy that `==` compares by value, which it doesn't for tensors and arrays."""
+    if isinstance(frozen, BytesTensor):
+        return frozen.shape, frozen.dtype, frozen.data
+    if isinstance(frozen, dict):
+        return {key: comparable(item) for key, item in frozen.items()}
+    return type(frozen)(map(comparable, frozen)) if isinstance(frozen, (list, tuple)) else frozen
+
+
 def to_json(value: Any) -> Any:
     """Frozen data as JSON values. What JSON lacks becomes an object with one key, which names its type."""
     if isinstance(value, BytesTensor):
         return {"tensor": [value.dtype, list(value.shape), _base64(value.data)]}
+    if isinstance(value, Array):
+        return {"numpy": [value.dtype, None if value.is_scalar else list(value.shape), _base64(value.data)]}
+    if isinstance(value, Instance):
+        return {"object": [value.kind, to_json(value.value)]}
     if isinstance(value, dict):
         return {"dict": [[to_json(key), to_json(item)] for key, item in value.items()]}
     if isinstance(value, list):
@@ -126,8 +159,18 @@ def from_json(value: Any, as_key: Callable[[Any, int], Any], depth: int = 0) -> 
             if len(tensor.data) != tensor.nbytes:
                 raise NotPlain("holds a tensor whose bytes don't fit its shape")
             return tensor
+        case {"numpy": [str(dtype), None | list() as shape, str(text)]}:
+            return _sound(Array(tuple(shape or ()), dtype, binascii.a2b_base64(text), is_scalar=shape is None))
+        case {"object": [str(kind), inside]}:
+            return _sound(Instance(kind, decode(inside)))
         case dict():
             raise NotPlain("holds a value of no known type")
+    return value
+
+
+def _sound(value: Array | Instance) -> Array | Instance:
+    if not value.is_sound():
+        raise NotPlain("holds a value that doesn't fit its type")
     return value
 
 
