@@ -14,8 +14,9 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 Patterns = str | Iterable[str] | None
 T = TypeVar("T")
 
-# DDP and DeepSpeed, Lightning, and torch.compile. Only the last also wraps inner modules.
-_WRAPPERS = re.compile(r"^(?:module\.|_forward_module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+# DDP and DeepSpeed, and Lightning. torch.compile and activation checkpointing also wrap inner modules.
+_INNER_WRAPPERS = r"_orig_mod\.|_checkpoint_wrapped_module\."
+_WRAPPERS = re.compile(rf"^(?:module\.|_forward_module\.|{_INNER_WRAPPERS})+|(?<=\.)(?:{_INNER_WRAPPERS})")
 
 
 def new_names(names: Iterable[str], rename: Rename) -> dict[str, str]:
@@ -108,6 +109,10 @@ def _expression(glob: str) -> str:
     return f"{fnmatch.translate(glob)}|{fnmatch.translate(glob.removesuffix('.') + '.*')}"
 
 
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def resolve_prefixes(names: Collection[str], model_names: Collection[str], base_prefix: str = "") -> dict[str, str]:
     """New names for those that differ from the model's only by wrappers or by `base_prefix`.
 
@@ -117,7 +122,7 @@ def resolve_prefixes(names: Collection[str], model_names: Collection[str], base_
     def by_core(candidates: Iterable[str]) -> dict[str, list[str]]:
         groups = defaultdict(list)
         for name in candidates:
-            groups[_WRAPPERS.sub("", name).removeprefix(base_prefix)].append(name)
+            groups[unwrapped(name).removeprefix(base_prefix)].append(name)
         return groups
 
     loose = by_core(name for name in names if name not in model_names)
@@ -127,7 +132,7 @@ def resolve_prefixes(names: Collection[str], model_names: Collection[str], base_
     for core, (name, *rivals) in loose.items():
         if rivals:
             continue
-        bare = _WRAPPERS.sub("", name)
+        bare = unwrapped(name)
         if len(free.get(core, ())) == 1:
             resolved[name] = free[core][0]
         elif bare not in names and bare not in model_names and not model_is_wrapped:

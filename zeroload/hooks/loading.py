@@ -15,7 +15,7 @@ from zeroload.errors import MismatchError
 from zeroload.hooks.standins import StandIn, overrides, source_of, standing_in
 from zeroload.live.model import EXTRA_STATE, LiveModel
 from zeroload.live.tensors import LiveTensor
-from zeroload.transfer import derived, device, shards
+from zeroload.transfer import casting, derived, device, shards
 from zeroload.transfer.ends import Source
 from zeroload.transfer.mover import Mover
 
@@ -79,6 +79,7 @@ def run_load_hooks(
             tensor, value = model.by_name.get(own + key), state.get(prefix + key)
             if tensor and isinstance(held, StandIn) and isinstance(value, torch.Tensor) and held.shape == tensor.shape:
                 if value.shape == held.shape:
+                    _require_range(own + key, held, value)
                     held.copy_(value)
                 reached[own + key] = source_of(held if value.shape == held.shape else value)
                 state[prefix + key] = held
@@ -125,6 +126,16 @@ def run_load_hooks(
         outcome.missing = [name for name in missing if name not in names]
         outcome.optional |= names - set(missing)
     return outcome
+
+
+def _require_range(name: str, held: StandIn, value: torch.Tensor) -> None:
+    """Once a hook has computed with a stand-in, a copy into it casts at once, where the load's own check can't see."""
+    may_overflow = held._value is not None and casting.overflow_limit(value.dtype, held.dtype)
+    if may_overflow and casting.overflows(value.cpu(), held.dtype):
+        raise MismatchError(
+            f"Finite values of {name} are too large for {held.dtype}. Give the model a type with a wider range, or "
+            "load another checkpoint."
+        )
 
 
 def _load_state_dict(module: nn.Module, prefix: str, state: dict[str, Any]) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from zeroload.hooks.standins import StandIn, overrides, source_of, standing_in
+from zeroload.hooks.loading import has_load_hooks
+from zeroload.hooks.standins import StandIn, hooked_roots, overrides, source_of, standing_in
 from zeroload.live.model import LiveModel
 from zeroload.live.tensors import LiveTensor
+from zeroload.transfer import shards
 from zeroload.transfer.ends import Source
 from zeroload.transfer.mover import Mover
 
@@ -35,3 +38,23 @@ def run_save_hooks(
         state = module.state_dict(prefix=root) if root else module.state_dict()
         sources = {id(value): source_of(value) for value in state.values() if isinstance(value, torch.Tensor)}
         return {name: sources.get(id(value), value) for name, value in state.items()}
+
+
+def saved_names(model: LiveModel, mover: Mover) -> dict[str, str]:
+    """Collective. Our name for each other one that the model's `state_dict()` has, where no load hook undoes it."""
+    found = {name: own for name, own in model.traced_names().items() if name not in model.by_name}
+    if model.is_split:
+        return found
+    reading = functools.cache(shards.reading)
+    loading = [prefix for prefix, module in model.modules.items() if has_load_hooks(prefix, module)]
+    for root, prefixes in hooked_roots(model, has_save_hooks).items():
+        if any(root.startswith(prefix) for prefix in loading):
+            continue
+        state = run_save_hooks(model, mover, prefixes, reading)
+        tensors = {id(reading(tensor)): tensor for name, tensor in model.by_name.items() if name.startswith(root)}
+        extra = [name for name in model.with_extra_state("get_extra_state") if name not in state]
+        for name, value in state.items():
+            names = tensors[id(value)].names if id(value) in tensors else [own for own in extra if own.endswith(name)]
+            if names and name not in model.by_name and not name.startswith(tuple(loading)):
+                found[name] = next((own for own in names if own.endswith(name)), names[0])
+    return found

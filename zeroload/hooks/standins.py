@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from zeroload import dtypes
+from zeroload.live import wrappers
 from zeroload.live.model import LiveModel
 from zeroload.live.tensors import LiveTensor
 from zeroload.runs import Placement
@@ -133,12 +134,19 @@ def standing_in(
                     made[tensor] = stand_in
                 if tensor in made:
                     places[prefix + key] = held, key
+    # Hooks get the names that we use, which have no trace of a wrapper.
+    tables: list[dict[str, Any]] = [model.modules[prefix]._modules for prefix in prefixes]
+    wrapped = [(table, key, one) for table in tables for key, one in table.items() if wrappers.inside(one)[1]]
     try:
+        for table, key, child in wrapped:
+            table[key] = wrappers.inside(child)[0]
         for name, (held, key) in places.items():
             held[key] = made[model.by_name[name]]
         with torch.no_grad():
             yield places
     finally:
+        for table, key, child in wrapped:
+            table[key] = child
         for name, (held, key) in places.items():
             held[key] = model.by_name[name].tensor
         originals = {id(stand_in): tensor.tensor for tensor, stand_in in made.items()}

@@ -46,7 +46,11 @@ class LiveModel:
         parameters: list[torch.Tensor] = [tensor for _, tensor in held if isinstance(tensor, nn.Parameter)]
 
         # A module that was initialized twice has both engines' hooks: the one that was passed counts, else the newer.
-        found = engines.find_engines(self.modules.values()) + found + ([engine] if engine is not None else [])
+        found = (
+            engines.find_engines([self.module, *self.modules.values()])
+            + found
+            + ([engine] if engine is not None else [])
+        )
         self.engines = list({id(engine.module): engine for engine in found}.values())
         self._optimizers = engines.find_optimizers(self.engines, self.modules.values(), parameters)
         outer = [module for engine in self.engines for module in engine.module.modules()]
@@ -160,6 +164,15 @@ class LiveModel:
         found = {p: module for p, module in self.modules.items() if getattr(type(module), method) is not default}
         self.require_alike(found, "extra state")
         return {prefix + EXTRA_STATE: module for prefix, module in found.items()}
+
+    def traced_names(self) -> dict[str, str]:
+        """Our name for each that PyTorch gives a tensor or extra state inside a wrapper."""
+        return {
+            traced + key: prefix + key
+            for prefix, traced in self._unsplit.traced.items()
+            if traced != prefix and not self._layout_at(prefix)
+            for key in (*(key for key, _ in own_tensors(self.modules[prefix])), EXTRA_STATE)
+        }
 
     def memories(self) -> Iterable[torch.Tensor]:
         for _, shard in self.held():

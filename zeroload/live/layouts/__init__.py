@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from zeroload.live import wrappers
 from zeroload.live.layouts import auto_ep, auto_tp, moe, pipeline
 from zeroload.live.layouts.unsplit import Unsplit, class_names
 
@@ -24,15 +25,16 @@ def describe(root: nn.Module) -> Unsplit:
     found = Unsplit()
     known: dict[type, Any] = {}
 
-    def walk(module: nn.Module, prefix: str) -> None:
-        found.modules[prefix] = module
+    def walk(module: nn.Module, prefix: str, traced: str) -> None:
+        module, through = wrappers.inside(module)
+        found.modules[prefix], found.traced[prefix] = module, traced + through
         if (kind := type(module)) not in known:
             known[kind] = next(filter(None, map(_LAYOUTS.get, class_names(kind))), None)
         if known[kind]:
             known[kind](module, prefix, found)
         for name, child in found.children.get(id(module)) or module._modules.items():
             if child is not None:
-                walk(child, f"{prefix}{name}.")
+                walk(child, f"{prefix}{name}.", f"{traced}{through}{name}.")
 
-    walk(root, "")
+    walk(root, "", "")
     return found

@@ -21,6 +21,8 @@ class Split(NamedTuple):
 class Unsplit:
     modules: dict[str, nn.Module] = field(default_factory=dict)
     """This rank's, by the prefix of their tensors' names."""
+    traced: dict[str, str] = field(default_factory=dict)
+    """Each of those prefixes as PyTorch has it, with the names of wrappers."""
     children: dict[int, list[tuple[str, nn.Module]]] = field(default_factory=dict)
     """By a module's id, where they have other names in the unsplit model."""
     names: dict[int, list[str]] = field(default_factory=dict)
