@@ -1,6 +1,6 @@
-import argparse
 import contextlib
 import os
+from fractions import Fraction
 from unittest import mock
 
 import deepspeed
@@ -124,11 +124,11 @@ def test_a_ckpt_that_does_not_fit_is_an_error(tmp_path):
 
 @pytest.mark.ranks(2, hardware="cpu")
 def test_classes_in_a_folder_are_rebuilt_only_when_asked(tmp_path, monkeypatch):
-    extra = argparse.Namespace(width=7)
+    extra = Fraction(1, 7)
     monkeypatch.setattr(Module, "on_save_checkpoint", lambda _, checkpoint: checkpoint.update(extra=extra))
     run(steps=1, save=tmp_path / "x.ckpt")
-    with pytest.warns(UserWarning, match="'extra' holds an object of class argparse.Namespace"):
-        assert run(tmp_path / "x.ckpt", validate=True)[1] == {}
+    with engines.all_raise(zeroload.UnsupportedError, "'extra' holds an object of class fractions.*weights_only=False"):
+        run(tmp_path / "x.ckpt", validate=True)
     assert run(tmp_path / "x.ckpt", validate=True, weights_only=False)[1] == {"extra": extra}
 
 
@@ -158,3 +158,19 @@ def test_frozen_parameters_that_were_left_out_may_be_missing_without_strict_load
     unbroken, _ = run()
     run(steps=2, save=tmp_path / "x.ckpt", exclude_frozen_parameters=True)
     assert_close(run(path=tmp_path / "x.ckpt")[0], unbroken)
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_the_saved_settings_all_win_as_in_lightnings_own_strategy(scheduled, tmp_path, monkeypatch):
+    def configure_with(**settings):
+        def configure(self):
+            optimizer = torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], **settings)
+            return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3], 0.5)] * scheduled
+
+        monkeypatch.setattr(Module, "configure_optimizers", configure)
+
+    configure_with(lr=0.01, weight_decay=0.1)
+    run(steps=2, save=tmp_path / "x.ckpt", ours=False)
+    configure_with(lr=0.05, weight_decay=0.9, betas=(0.5, 0.9))
+    assert_close(run(tmp_path / "x.ckpt")[0], run(tmp_path / "x.ckpt", ours=False)[0])

@@ -174,37 +174,6 @@ def test_a_changed_trainable_set_follows_plain_pytorch(setup, writer, tmp_path):
 
 
 @pytest.mark.ranks(2, hardware="cpu")
-def test_fresh_moments_under_a_shared_step_count_overshoot_as_the_warning_says(tmp_path):
-    class Sloped(nn.Module):
-        """Every gradient is 1, for which Adam's every update is the learning rate."""
-
-        batch = staticmethod(Net.batch)
-
-        def __init__(self):
-            super().__init__()
-            self.old, self.new = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.zeros(3), requires_grad=False)
-
-        def forward(self, _):
-            return self.old.sum() + self.new.sum()
-
-    old = engines.engine("3-fp32", Sloped, lr=1.0)
-    step(old)
-    for state in old.basic_optimizer.state.values():
-        state["step"] += 100_000
-    zeroload.save(old, tmp_path, resumable=True)
-    model = engines.build("3-fp32", Sloped).requires_grad_(True)
-    new = engines.initialize(model, "3-fp32", lr=1.0, arguments=ONE_GROUP)
-    with pytest.warns(UserWarning, match=r"up to 6\.5 times the usual size: new\. Give them"):
-        zeroload.resume(new, tmp_path)
-    values = [0.0]
-    for _ in range(15):
-        step(new)
-        values.append(masters(new)["new"][0].item())
-    updates = -numpy.diff(values)
-    assert (round(updates[0], 1), int(updates.max() * 10) / 10, updates.argmax() + 1) == (3.2, 6.5, 12)
-
-
-@pytest.mark.ranks(2, hardware="cpu")
 @pytest.mark.parametrize("writer", WRITERS)
 def test_the_running_jobs_settings_win_and_are_reported(writer, tmp_path, monkeypatch):
     old = start("3-fp32")
@@ -457,13 +426,8 @@ def test_bad_input_leaves_the_engine_untouched(tmp_path):
 def test_client_state_comes_back_for_every_rank(writer, tmp_path):
     engine, rank = start("3-bf16"), dist.get_rank()
     state = {"epoch": 2, "position": (rank, [b"x"]), "order": torch.arange(3) + rank}
-    save(engine, tmp_path, writer, client_state=state | ({"path": Path()} if writer == "deepspeed" else {}))
-    if writer == "deepspeed":
-        with pytest.warns(UserWarning, match="'path'"):
-            report = zeroload.resume(engine, tmp_path)
-        assert report.skipped_keys == ["path"]
-    else:
-        report = zeroload.resume(engine, tmp_path)
+    save(engine, tmp_path, writer, client_state=state)
+    report = zeroload.resume(engine, tmp_path)
     assert_same(report.client_states[rank], state)
     assert report.client_state["position"][0] == 0
 
@@ -478,7 +442,7 @@ def test_a_frozen_base_is_saved_once(tmp_path):
     zeroload.save(unbroken, tmp_path / "base.safetensors")
     step(unbroken, 3)
     report = zeroload.save(unbroken, tmp_path / "run", resumable=True, trainable_only=True)
-    assert not any(b"base." in path.read_bytes() for path in report.files)
+    assert sum(path.stat().st_size for path in report.files) < (tmp_path / "base.safetensors").stat().st_size / 5
     step(unbroken, 3)
     resumed = start("3-bf16", make, seed=1)
     with all_raise(zeroload.MismatchError, r"base\.0\.weight"):
@@ -497,8 +461,7 @@ def test_a_grown_vocabulary_and_new_names_keep_the_moments_that_they_have(tmp_pa
     zeroload.save(old, tmp_path, resumable=True, rename={"body.": "trunk."})
     new = start("3-fp32", lambda: Net(13), seed=1)
     step(new)
-    with pytest.warns(UserWarning, match="fresh moments"):
-        report = zeroload.resume(new, tmp_path, rename={"trunk.": "body."}, on_mismatch="resize", exclude="gain.tiny")
+    report = zeroload.resume(new, tmp_path, rename={"trunk.": "body."}, on_mismatch="resize", exclude="gain.tiny")
     assert report.fresh_keys == ["gain.tiny"]
     expected = moments(old)
     for key in ("exp_avg", "exp_avg_sq"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import warnings
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from lightning.pytorch import strategies
 from lightning.pytorch.trainer.states import TrainerFn
 
 import zeroload
+from zeroload.call import collective
 from zeroload.cluster.team import Team
 from zeroload.errors import CheckpointError, CheckpointNotFoundError, shorten
 from zeroload.fallback import TIMEOUT_SECONDS, is_supported
@@ -23,9 +23,13 @@ from zeroload.formats import plain, tags, torch_file
 from zeroload.formats.memory import as_tensor
 from zeroload.formats.zero.training import ENGINE_KEYS
 from zeroload.positional import with_optimizer
+from zeroload.resuming import CLIENT_STATE, resume_into
 from zeroload.storage.local import Files, list_folder
 
 __all__ = ["DeepSpeedStrategy"]
+
+# The constructors' arguments. The module has been built by now, and a Trainer doesn't read them.
+_NEVER_RESTORED = {"hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"}
 
 
 class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
@@ -70,10 +74,8 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
             if team.share("finding the checkpoint", os.path.isdir(checkpoint_path)):
                 self._folder = Path(checkpoint_path)
                 own = _own_state(self._folder, weights_only) if team.rank == 0 else None
-                state, warning = team.share("reading it", own)
+                state = team.share("reading it", own)
                 self._lost = team.share("listing what it lacks", _unreadable(self._folder) if team.rank == 0 else None)
-                if warning:
-                    warnings.warn(warning, stacklevel=2)
                 return state
             self._folder = None
             if zipfile.is_zipfile(checkpoint_path):  # Mapped, so that each rank reads only its slices.
@@ -93,13 +95,10 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         if not self._folder:
             saved, steps = checkpoint["optimizer_states"][0], checkpoint["global_step"]
             source = with_optimizer(zeroload.open(source), engine, self._groups, saved, steps)
-        # Lightning restores its schedulers, and counts on the optimizer's state to bring back their current rate.
-        for config, state in zip(self.lr_scheduler_configs, checkpoint.get("lr_schedulers", ()), strict=False):
-            config.scheduler.load_state_dict(state)
-            rates = state.get("_last_lr") or config.scheduler.get_lr()
-            for group, rate in zip(engine.optimizer.param_groups, rates, strict=False):
-                group["lr"] = rate
-        zeroload.resume(engine, source, strict=strict, exclude=lost, timeout=TIMEOUT_SECONDS)
+        # As everywhere in Lightning, the saved settings win. What DeepSpeed kept for it was read by `load_checkpoint`.
+        exclude = [*(lost or ()), f"{CLIENT_STATE}*"]
+        with collective("resume", engine, None, "auto", None, TIMEOUT_SECONDS, None, strict=strict) as call:
+            resume_into(call, source, strict=strict, exclude=exclude, saved_hyperparameters=True)
 
 
 def _unreadable(folder: Path) -> list[str]:
@@ -109,25 +108,26 @@ def _unreadable(folder: Path) -> list[str]:
     return []
 
 
-def _own_state(folder: Path, weights_only: bool) -> tuple[dict[str, Any], str]:
-    """What Lightning gave DeepSpeed to keep, and a warning about any of it that is left out."""
+def _own_state(folder: Path, weights_only: bool) -> dict[str, Any]:
+    """What Lightning gave DeepSpeed to keep."""
     path = min((folder / (tags.latest(folder, list_folder(folder)) or "")).glob("*model_states.pt"), default=None)
     if path is None:
         raise CheckpointNotFoundError(f"{folder} is not a checkpoint of Lightning's DeepSpeedStrategy.")
     if not weights_only:
         tree = torch.load(path, "cpu", mmap=True, weights_only=False)
-        return {key: value for key, value in tree.items() if key not in ENGINE_KEYS}, ""
-    state, lost, files = {}, {}, Files()
+        return {key: value for key, value in tree.items() if key not in ENGINE_KEYS}
+    state, lost, files = {}, [], Files()
     try:
         for key, value in torch_file.parse(files.open(path)).tree.items():
             try:
                 if key not in ENGINE_KEYS:
-                    state[key] = plain.thaw(plain.freeze(value, torch_file.as_stored), as_tensor)
+                    state[key] = plain.thaw(plain.freeze(value, torch_file.as_stored, instances=True), as_tensor)
             except plain.NotPlain as error:
-                lost[key] = f"{key!r} {error}"
+                lost += [] if key in _NEVER_RESTORED else [f"{key!r} {error}"]
     finally:
         files.close()
-    advice = "If you trust the checkpoint, pass weights_only=False to the strategy."
-    if needed := [lost[key] for key in ("loops", "callbacks", "lr_schedulers") if key in lost]:
-        raise zeroload.UnsupportedError(f"In {path}, {shorten(needed, '; ')}. {advice}")
-    return state, f"Not restored from {path}: {shorten(lost.values(), '; ')}. {advice}" if lost else ""
+    if lost:
+        raise zeroload.UnsupportedError(
+            f"In {path}, {shorten(lost, '; ')}. If you trust the checkpoint, pass weights_only=False to the strategy."
+        )
+    return state

@@ -13,7 +13,7 @@ from zeroload.checkpoint import Checkpoint
 from zeroload.errors import MismatchError
 from zeroload.formats.memory import MemoryTensor
 from zeroload.formats.stored import StoredTensor
-from zeroload.formats.training import ADAM, MOMENT, Record, Training, cohorts_of, simple_values
+from zeroload.formats.training import ADAM, MOMENT, Record, Training, cohorts_of, simple_values, with_fused_counts
 from zeroload.live.partitions import full_shape
 
 
@@ -44,15 +44,17 @@ def with_optimizer(
         parameters.append((name, number, scalars))
 
     settings = [simple_values(group, ("params", "param_names")) for group in saved_groups]
+    cohorts = cohorts_of(parameters)
+    is_fused = bool(settings) and "bias_correction" in settings[0] and "max_coeff" not in settings[0]
     record = Record(
         global_steps=steps,
         global_samples=steps * engine.train_batch_size(),
         skipped_steps=0,
         scheduler_steps=None,
         loss_scale={},
-        optimizer=ADAM if settings and "amsgrad" in settings[0] else None,
+        optimizer=ADAM if is_fused or (settings and "amsgrad" in settings[0]) else None,
         groups=settings,
-        cohorts=cohorts_of(parameters),
+        cohorts=with_fused_counts(cohorts) if is_fused else cohorts,
         settings={},
         client_states=[{}],
     )

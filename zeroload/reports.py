@@ -51,7 +51,7 @@ class ResumeReport(LoadReport):
     changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     """`{setting: (saved, current)}`. The current ones apply."""
     skipped_keys: list[str] = field(default_factory=list)
-    """Keys of `client_state` that were left out because they are not plain data."""
+    """Keys of `client_state` that are not plain data, and that `exclude` left out."""
 
     @property
     def client_state(self) -> dict[Any, Any]:

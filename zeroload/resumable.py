@@ -1,56 +1,66 @@
-"""What `save(resumable=True)` adds to the weights: masters, moments, random generators and the record."""
+"""What `save(resumable=True)` adds to the weights: masters, moments, each rank's own state and the record."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from zeroload import bases, rank_state
 from zeroload.call import Call
 from zeroload.cluster.team import digest
 from zeroload.exporting import Export, Exported
 from zeroload.formats import plain
 from zeroload.formats.memory import as_stored
-from zeroload.formats.training import MASTERS, MOMENT, RANDOM, Training, cohorts_of, masters_of
-from zeroload.live import optimizer_state, randomness
+from zeroload.formats.training import MASTERS, MOMENT, SAMPLES, Scalars, Training, cohorts_of, masters_of
+from zeroload.hooks.saving import saved_names
+from zeroload.live import optimizer_state
 from zeroload.live.training import LiveTraining
 from zeroload.mapping import Rename, Selection, new_names
 from zeroload.moments import Moments
 from zeroload.transfer import shards
-from zeroload.transfer.ends import Memory, Source
+from zeroload.transfer.ends import Source
 
 
 def training_state(
     call: Call, weights: list[Exported], exact: Export, rename: Rename, selection: Selection, client_state: object
 ) -> Training[Source]:
     """Collective. `exact` gives the same names as `weights`, from the masters."""
-    team = call.team
-    live = LiveTraining(call.model, team.size)
-    names = new_names([name for name in call.model.by_name if name in selection], rename)
-    moments, own = Moments(call), []
-    for buffer, form in live.forms.items():
-        state, scalars = optimizer_state.read(buffer, form)
-        for tensor, piece in call.model.updated_in(buffer):
-            own += [(names[name], buffer.group, scalars) for name in tensor.names if name in names]
-            moments.add(tensor.names[0], buffer, piece, state)
-    of_all = call.model.of_all_ranks(team, "the optimizer's parameters", own)
-    parameters = list({parameter[0]: parameter for some in of_all for parameter in some}.values())
+    team, model = call.team, call.model
+    live = LiveTraining(model, team.size)
+    # Patterns may go by the names that the model's own state_dict() gives.
+    by_hooks = (
+        {own for name, own in saved_names(model, call.mover).items() if name in selection} if exact.hooked else ()
+    )
+    model_names = [*model.by_name, *model.with_extra_state("get_extra_state")]
+    names = new_names([name for name in model_names if name in selection or name in by_hooks], rename)
+    moments = Moments(call)
+    own: dict[tuple[str, int], tuple[int, Scalars]] = {}
+    for buffer, state in optimizer_state.read(live.forms).items():
+        for tensor, piece in model.updated_in(buffer):
+            own |= {(name, 0): (buffer.group, state.scalars) for name in tensor.names}
+            moments.add(tensor.names[0], buffer, piece, state.moments)
+        for (name, start, _), scalars in state.others:
+            own |= {(twin, start): (buffer.group, scalars or {}) for twin in model.by_name[name].names}
+    of_all = model.of_all_ranks(team, "the optimizer's parameters", own)
+    found = {place: about for some in of_all for place, about in some.items()}
+    parameters = [(names[name], *about, start) for (name, start), about in found.items() if name in names]
     tensors: dict[str, dict[str, Source]] = {}
     for _, key, tensor, pieces in moments.of_all_ranks():
         if written_as := [names[name] for name in tensor.names if name in names]:
             tensors.setdefault(MOMENT + key, {}).update(dict.fromkeys(written_as, shards.source_of(tensor, pieces)))
-    tensors[RANDOM] = {
-        name: Memory((team.size, len(state)), [randomness.as_row(state, team.rank, team.ranks)])
-        for name, state in randomness.generators(live.engine.device).items()
-    }
+    left_out = bases.left_out(call, exact, selection)
+    tensors |= rank_state.describe(call, live.engine.device, names, left_out)
+    tensors[SAMPLES], sampled = bases.describe(call, left_out, rename)
     written = {name: tensor.dtype for tensor in weights for name in tensor.names}
     tensors[MASTERS] = masters_of({name: tensor.source for tensor in exact.tensors for name in tensor.names}, written)
 
     layout = [(role, name, source.shape) for role, named in tensors.items() for name, source in named.items()]
     team.agree(step=live.engine.global_steps, optimizer_state=digest(layout))
     client_states = team.meet("collecting client_state", _frozen(client_state), _sharing_equals)
-    record = team.share("describing the training state", live.record(cohorts_of(parameters), client_states))
-    return Training(record, tensors)
+    record = replace(live.record(cohorts_of(parameters), client_states), sampled=sampled)
+    return Training(team.share("describing the training state", record), tensors)
 
 
 def _frozen(client_state: object) -> dict[Any, Any]:
@@ -62,10 +72,11 @@ def _frozen(client_state: object) -> dict[Any, Any]:
     budget = plain.new_budget()
     for key, value in client_state.items():
         try:
-            frozen |= plain.freeze({key: value}, as_stored, budget)
+            frozen |= plain.freeze({key: value}, as_stored, budget, instances=True)
         except plain.NotPlain as error:
             raise TypeError(
-                f"client_state[{key!r}] can't be saved: it {error}. Use numbers, text, lists, dicts and tensors."
+                f"client_state[{key!r}] can't be saved: it {error}. "
+                "Use numbers, text, lists, dicts, arrays and tensors."
             ) from None
     return frozen
 

@@ -41,7 +41,7 @@ def test_the_corpus_gives_its_moments_or_refuses(case, tmp_path):
         for key in ("exp_avg", "exp_avg_sq")
         for name, moment in test_corpus.truth(case.name, truth.stem, f".{key}")[0].items()
     }
-    zeroload.convert(case / "checkpoint", tmp_path, resumable=True, include="*", exclude=about["not_recoverable"])
+    zeroload.convert(case / "checkpoint", tmp_path, resumable=True, include="*", exclude=list(contents.unreadable))
     for found in (state, read_run(tmp_path)[1]):
         moments = {f"{name}.{key}": as_tensor(t) for key, named in found.moments.items() for name, t in named.items()}
         assert_same(moments, expected)
@@ -65,7 +65,7 @@ def test_version_1_resumes():
 @pytest.mark.parametrize(
     ("change", "kind", "words"),
     [
-        ({"version": 2}, zeroload.UnsupportedError, "version 2.*Upgrade"),
+        ({"version": 3}, zeroload.UnsupportedError, "version 3.*Upgrade"),
         ({"global_steps": "2"}, zeroload.CheckpointError, "state.json"),
         ({"cohorts": [{"names": 3}]}, zeroload.CheckpointError, "state.json"),
         ({"files": {"masters": ["../../other.safetensors"]}}, zeroload.CheckpointError, "state.json"),

@@ -16,17 +16,23 @@ from zeroload import dtypes
 from zeroload.errors import CheckpointError, UnsupportedError
 from zeroload.formats import limits, plain
 from zeroload.formats.unpickling import as_key
+from zeroload.mapping import rekeyed
 from zeroload.storage import folder as folders
 from zeroload.storage.local import File
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-VERSION = 1
+VERSION = 2
 RECORD_NAME = "state.json"
 MASTERS, RANDOM, MOMENT = "masters", "random", "optimizer."
+BY_RANK, BUFFERS, SAMPLES = "by_rank", "buffers", "samples"
+AGES_KEY = "zeroload_ages"
+"""In an optimizer's state dict: the name, first element and scalars of what steps apart from its flat tensor."""
 ADAM = "Adam"
 """The kind of optimizer that Adam and AdamW are, whoever implements them."""
+
+Scalars = dict[str, int | float]
 
 
 class Cohort(NamedTuple):
@@ -34,7 +40,9 @@ class Cohort(NamedTuple):
 
     names: list[str]
     group: int
-    scalars: dict[str, int | float]
+    scalars: Scalars
+    start: int = 0
+    """The element from which on they apply. Rows that were added to a parameter are younger than the rest."""
 
 
 @dataclass
@@ -57,20 +65,34 @@ class Record:
     """Each rank's, frozen."""
     lost_client_state: dict[str, str] = field(default_factory=dict)
     """The keys whose values are not plain data, with the reasons."""
+    default_lr: float | None = None
+    """The rate that the optimizer was made with, where that is known."""
+    helpers: dict[str, Any] = field(default_factory=dict)
+    """The frozen state dicts of the engine's sampler, gradient scaler and the like."""
+    sampled: dict[str, list[int]] = field(default_factory=dict)
+    """The shapes of the frozen parameters that were left out, and have `SAMPLES`."""
+    save: str | None = None
+    """The identity of the save that it belongs to."""
+
+
+_SINCE_VERSION_2 = ("default_lr", "helpers", "sampled", "save")
 
 
 @dataclass
 class Training(Generic[T]):
     record: Record
     tensors: dict[str, dict[str, T]]
-    """By role and name. A moment's role is `MOMENT` and its key; under `RANDOM`, row r is rank r's generator."""
+    """By role and name. A moment's role is `MOMENT` and its key; `RANDOM`, `BY_RANK` and `BUFFERS` have ranks' rows."""
 
     @property
     def moments(self) -> dict[str, dict[str, T]]:
         return {role.removeprefix(MOMENT): named for role, named in self.tensors.items() if role.startswith(MOMENT)}
 
     def parameter_names(self) -> list[str]:
-        return [name for cohort in self.record.cohorts for name in cohort.names]
+        """Of all the model's tensors and extra state that it knows anything about."""
+        trained = (name for cohort in self.record.cohorts for name in cohort.names)
+        others = (name for role in (BY_RANK, BUFFERS, SAMPLES) for name in self.tensors.get(role, ()))
+        return list(dict.fromkeys([*trained, *others]))
 
     def distinct(self) -> list[tuple[str, tuple[str, ...], T]]:
         """Each tensor once, with its role and names, in the order in which they are written."""
@@ -90,11 +112,10 @@ class Training(Generic[T]):
     def renamed(self, names: Mapping[str, str]) -> Training[T]:
         """Parameters without a new name are dropped."""
         cohorts = [c._replace(names=[names[name] for name in c.names if name in names]) for c in self.record.cohorts]
-        moments = {
-            MOMENT + key: {names[name]: tensor for name, tensor in named.items() if name in names}
-            for key, named in self.moments.items()
-        }
-        return Training(replace(self.record, cohorts=[c for c in cohorts if c.names]), self.tensors | moments)
+        sampled = rekeyed(self.record.sampled, names)
+        tensors = {role: rekeyed(named, names) for role, named in self.tensors.items() if role not in (MASTERS, RANDOM)}
+        record = replace(self.record, cohorts=[c for c in cohorts if c.names], sampled=sampled)
+        return Training(record, self.tensors | tensors)
 
 
 def masters_of(exact: Mapping[str, Any], written: Mapping[str, str]) -> dict[str, Any]:
@@ -102,12 +123,21 @@ def masters_of(exact: Mapping[str, Any], written: Mapping[str, str]) -> dict[str
     return {name: t for name, t in exact.items() if name in written and dtypes.rounds(t.dtype, written[name])}
 
 
-def cohorts_of(parameters: Iterable[tuple[str, int, dict[str, int | float]]]) -> list[Cohort]:
-    """From each parameter's name, group and scalars."""
+def cohorts_of(parameters: Iterable[tuple[str, int, Scalars] | tuple[str, int, Scalars, int]]) -> list[Cohort]:
+    """From each parameter's name, group and scalars, and the element from which on they apply."""
     cohorts: dict[object, Cohort] = {}
-    for name, group, scalars in parameters:
-        cohorts.setdefault((group, *scalars.items()), Cohort([], group, scalars)).names.append(name)
+    for name, group, scalars, *start in parameters:
+        cohort = Cohort([], group, scalars, *start)
+        cohorts.setdefault((group, cohort.start, *scalars.items()), cohort).names.append(name)
     return list(cohorts.values())
+
+
+def with_fused_counts(cohorts: list[Cohort]) -> list[Cohort]:
+    """FusedAdam counts the steps of a whole group in its last parameter, and leaves the others' at 0."""
+    most: dict[int, int | float] = {}
+    for cohort in cohorts:
+        most[cohort.group] = max(most.get(cohort.group, 0), cohort.scalars.get("step", 0))
+    return [c._replace(scalars={"step": most[c.group]}) if c.scalars == {"step": 0} else c for c in cohorts]
 
 
 def simple_values(values: object, ignored: Iterable[str] = ()) -> dict[str, Any]:
@@ -135,6 +165,7 @@ def encode(record: Record, files: Mapping[str, list[str]]) -> bytes:
     distinct = {state: index for index, state in enumerate(dict.fromkeys(states))}
     values = {"version": VERSION, **{one.name: getattr(record, one.name) for one in fields(Record)}, "files": files}
     values["cohorts"] = [cohort._asdict() for cohort in record.cohorts]
+    values["helpers"] = plain.to_json(record.helpers)
     values["client_states"] = {"values": [*map(json.loads, distinct)], "by_rank": [distinct[s] for s in states]}
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -150,12 +181,17 @@ def decode(file: File) -> tuple[Record, dict[str, list[str]]]:
             "Upgrade zeroload."
         )
     try:
-        record = Record(**{one.name: values[one.name] for one in fields(Record)})
+        absent = _SINCE_VERSION_2 if version == 1 else ()
+        record = Record(**{one.name: values[one.name] for one in fields(Record) if one.name not in absent})
         record.cohorts = [Cohort(**cohort) for cohort in values["cohorts"]]
+        if version != 1:
+            record.helpers = plain.from_json(record.helpers, as_key)
+        elif record.settings.get("optimizer") == "FusedAdam":
+            record.cohorts = with_fused_counts(record.cohorts)
         states = [plain.from_json(state, as_key) for state in values["client_states"]["values"]]
         record.client_states = [states[index] for index in values["client_states"]["by_rank"]]
         listed = {role: list(names) for role, names in values["files"].items()}
-        sound = version == VERSION and _is_sound(record)
+        sound = version in (1, VERSION) and _is_sound(record)
         if sound and all(folders.stays_inside(name) for names in listed.values() for name in names):
             return record, listed
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -165,11 +201,15 @@ def decode(file: File) -> tuple[Record, dict[str, list[str]]]:
 
 def _is_sound(record: Record) -> bool:
     counts = (record.global_steps, record.global_samples, record.skipped_steps, record.scheduler_steps or 0)
-    tables = (record.settings, record.lost_client_state, *record.groups, *record.client_states)
+    tables = (record.settings, record.lost_client_state, record.helpers, *record.groups, *record.client_states)
     numbers = [*record.loss_scale.values(), *(value for c in record.cohorts for value in c.scalars.values())]
     return (
         all(map(limits.is_count, counts))
         and all(isinstance(table, dict) for table in tables)
         and all(type(number) in (int, float) for number in numbers)
+        and (record.default_lr is None or type(record.default_lr) in (int, float))
+        and isinstance(record.save, str | None)
+        and all(map(limits.is_shape, record.sampled.values()))
+        and all(limits.is_count(c.start) for c in record.cohorts)
         and all(limits.is_count(c.group) and all(type(name) is str for name in c.names) for c in record.cohorts)
     )

@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Container, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from zeroload.errors import UnsupportedError, shorten
-from zeroload.formats.training import ADAM, simple_values
-from zeroload.live import nvme
+from zeroload.formats.training import ADAM, Scalars, simple_values
+from zeroload.live import ages, nvme
+from zeroload.live.ages import Age, Stretch
 from zeroload.live.optimizers import Buffer
 from zeroload.live.partitions import is_partitioned
 from zeroload.runs import Run
 
-_DEEPSPEED_ADAMS = {"deepspeed.ops.adam.fused_adam", "deepspeed.ops.adam.cpu_adam"}
+_FUSED_ADAM = "deepspeed.ops.adam.fused_adam"
+_DEEPSPEED_ADAMS = {_FUSED_ADAM, "deepspeed.ops.adam.cpu_adam"}
 # These choose an implementation or are labels, and don't change what it computes.
 _IMPLEMENTATION = ("params", "step", "foreach", "fused", "capturable", "differentiable", "param_names", "name")
 # At stage 3, `offload_states` keeps each moment's host buffer in the state, and `reload_states` copies from there.
@@ -37,6 +40,22 @@ class Form:
     """An example of each, for its type and device."""
     made_at_once: dict[str, Any] = field(default_factory=dict)
     """The state that the constructor makes, if it does."""
+
+    @property
+    def first_scalars(self) -> Scalars | None:
+        """Before the first step. None if only the optimizer can tell, by taking it."""
+        if self.made_at_once:
+            return {key: float(value) for key, value in self.made_at_once.items() if key in self.scalars}
+        return dict.fromkeys(self.scalars, 0) if self.kind == ADAM else None
+
+
+class State(NamedTuple):
+    """A buffer's. All are empty before its first step."""
+
+    moments: dict[str, torch.Tensor]
+    scalars: Scalars
+    others: list[tuple[Stretch, Scalars | None]]
+    """The elements that have other scalars, or none yet."""
 
 
 def forms_of(buffers: Iterable[Buffer]) -> dict[Buffer, Form]:
@@ -58,58 +77,88 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return simple_values({key: number(value) for key, value in group.items()}, _IMPLEMENTATION)
 
 
-def read(buffer: Buffer, form: Form) -> tuple[dict[str, torch.Tensor], dict[str, int | float]]:
-    """The buffer's moments and scalars. Both are empty before its first step."""
+def read(forms: Mapping[Buffer, Form]) -> dict[Buffer, State]:
+    states = {buffer: _read(buffer, form) for buffer, form in forms.items()}
+    for buffers in _counted_together(forms):
+        stepped = [states[buffer].scalars for buffer in buffers if states[buffer].scalars and ages.of(buffer) is None]
+        step = max((scalars["step"] for scalars in stepped), default=0)
+        for scalars in stepped:
+            scalars["step"] = step
+    return states
+
+
+def _read(buffer: Buffer, form: Form) -> State:
     moments, scalars = {}, {}
     for key, value in buffer.optimizer.state.get(buffer.memory, {}).items():
         if key in form.moments and isinstance(value, torch.Tensor) and value.shape == buffer.memory.shape:
             moments[key] = value
         elif key in form.scalars:
-            scalars[key] = value.item() if isinstance(value, torch.Tensor) else value
+            scalars[key] = value
         elif value is not None and not str(key).endswith(_OFFLOADED):
             raise _other_state(buffer.optimizer, f"keeps {key!r}")
-    return moments, scalars
+    by_age = ((age, ages.numbers(age.scalars) or None) for age in ages.of(buffer) or ())
+    return State(moments, ages.numbers(scalars), [(one, numbers) for age, numbers in by_age for one in age.stretches])
 
 
-def reset(forms: Mapping[Buffer, Form], parameter_ids: Container[int]) -> list[torch.Tensor]:
-    """Start these parameters' state anew. Returns those that still share Adam's step count with others."""
-    uncorrected = []
-    for buffer, form in forms.items():
-        chosen = [parameter for parameter, _ in buffer.pieces if id(parameter) in parameter_ids]
-        moments, scalars = read(buffer, form) if chosen else ({}, {})
-        if len(chosen) == len(buffer.pieces):
-            clear(buffer, form)
-        elif moments:
-            kept = [piece.locate(piece.run) for parameter, piece in buffer.pieces if id(parameter) not in parameter_ids]
-            prepare(buffer, form, scalars, kept)
-            uncorrected += chosen if form.kind == ADAM else []
-    return uncorrected
+def _counted_together(buffers: Iterable[Buffer]) -> list[list[Buffer]]:
+    """FusedAdam steps all the tensors of a group by the count of the last, and advances only that."""
+    groups = defaultdict(list)
+    for buffer in buffers:
+        is_fused = any(kind.__module__ == _FUSED_ADAM for kind in type(buffer.optimizer).__mro__)
+        if is_fused and len(buffer.optimizer.param_groups[buffer.group]["params"]) > 1:
+            groups[id(buffer.optimizer), buffer.group].append(buffer)
+    return list(groups.values())
+
+
+def separate_counts(forms: Mapping[Buffer, Form]) -> None:
+    """Once each buffer has its own count, have those step apart that would get another's."""
+    for buffers in _counted_together(forms):
+        steps = {buffer: _read(buffer, forms[buffer]).scalars.get("step", 0) for buffer in buffers}
+        most = max(steps.values())
+        for buffer in buffers:
+            if steps[buffer] != most:
+                ages.keep_apart(buffer, forms[buffer].moments, ages.of(buffer) or [])
+
+
+def reset(forms: Mapping[Buffer, Form], names: Mapping[int, str]) -> None:
+    """Start the state of some parameters anew. `names` has theirs, by their ids."""
+    fresh = set(names.values())
+    for buffer, state in read(forms).items():
+        chosen = [
+            Stretch(names[id(one)], 0, piece.locate(piece.run)) for one, piece in buffer.pieces if id(one) in names
+        ]
+        kept = [piece.locate(piece.run) for one, piece in buffer.pieces if id(one) not in names]
+        if not kept:
+            clear(buffer, forms[buffer])
+        elif state.moments or state.scalars:
+            others = [(stretch, scalars) for stretch, scalars in state.others if stretch.name not in fresh]
+            others += [(stretch, None) for stretch in chosen]
+            prepare(buffer, forms[buffer], state.scalars, kept, others)
+    separate_counts(forms)
 
 
 def shared_step_warning(names: Iterable[str]) -> str:
-    return (
-        "These start with fresh moments but share Adam's step count with others, so their first updates will be up to "
-        f"6.5 times the usual size: {shorten(names)}. Give them a parameter group of their own."
-    )
+    return shorten(names)
 
 
 def clear(buffer: Buffer, form: Form) -> None:
     """As before the first step."""
     if form.made_at_once:
-        scalars = {key: float(value) for key, value in form.made_at_once.items() if key in form.scalars}
-        prepare(buffer, form, scalars, [])
+        prepare(buffer, form, form.first_scalars or {}, [], [])
     else:
+        ages.forget(buffer)
         buffer.optimizer.state.pop(buffer.memory, None)
         if buffer.swapped:
             buffer.swapped.drop_state()
 
 
-def prepare(buffer: Buffer, form: Form, scalars: dict[str, int | float], filled: list[Run]) -> dict[str, Any]:
+def prepare(
+    buffer: Buffer, form: Form, scalars: Scalars, filled: list[Run], others: list[tuple[Stretch, Scalars | None]]
+) -> dict[str, Any]:
     """Set the scalars, and give the moments their starting value except in the runs that the caller will fill."""
     state, memory = buffer.optimizer.state[buffer.memory], buffer.memory.detach()
-    for key, example in form.scalars.items():
-        is_tensor = isinstance(example, torch.Tensor)
-        state[key] = torch.full_like(example, scalars[key]) if is_tensor else type(example)(scalars[key])
+    state.update(ages.like(form.scalars, scalars))
+    _set_ages(buffer, form, scalars, others)
     # Only those that are absent: DeepSpeed keeps views of the others.
     absent = [key for key in form.moments if not isinstance(state.get(key), torch.Tensor)]
     if buffer.swapped:
@@ -118,21 +167,30 @@ def prepare(buffer: Buffer, form: Form, scalars: dict[str, int | float], filled:
         state[key] = torch.empty_like(memory, dtype=form.moments[key].dtype, device=_home(buffer))
         if "optim_states" in buffer.offloaded and is_partitioned(buffer.pieces[0][0]):
             state[key + _OFFLOADED] = state[key].detach()
-    ends = [
-        *sorted(run for run in filled if run.length),
-        Run(buffer.swapped.numel if buffer.swapped else memory.numel(), 0),
-    ]
-    gaps = [Run(done.stop, run.offset - done.stop) for done, run in zip([Run(0, 0), *ends], ends, strict=False)]
+    gaps = ages.gaps(filled, buffer.swapped.numel if buffer.swapped else memory.numel())
     for key, start in form.moments.items():
-        if not memory.is_contiguous():
+        if gaps and not memory.is_contiguous():
             state[key].copy_(start)
             continue
-        for gap in (gap for gap in gaps if gap.length > 0):
+        for gap in gaps:
             if buffer.swapped:
                 nvme.fill(buffer.swapped.file_of(state[key]), gap, start.to(state[key].dtype))
             else:
                 state[key].view(-1)[gap.offset : gap.stop].copy_(start)
     return state
+
+
+def _set_ages(buffer: Buffer, form: Form, own: Scalars, others: list[tuple[Stretch, Scalars | None]]) -> None:
+    found: dict[object, Age] = {}
+    for stretch, given in others:
+        scalars = form.first_scalars if given is None else given
+        if scalars != own:
+            key = scalars and tuple(scalars.items())
+            found.setdefault(key, Age([], scalars and ages.like(form.scalars, scalars))).stretches.append(stretch)
+    if found:
+        ages.keep_apart(buffer, form.moments, list(found.values()))
+    else:
+        ages.forget(buffer)
 
 
 def _home(buffer: Buffer) -> torch.device | str:
@@ -150,7 +208,8 @@ def _form(buffer: Buffer) -> Form:
     if any(one.get("use_muon") for one in optimizer.param_groups):
         raise _other_state(optimizer, "has its momentum kept by DeepSpeed")
     for kind in type(optimizer).__mro__:
-        if kind.__module__ in _DEEPSPEED_ADAMS:  # A second instance would load their compiled code.
+        # A second instance would load their compiled code.
+        if hasattr(kind, "step") and inspect.unwrap(kind.step).__module__ in _DEEPSPEED_ADAMS:
             zero = memory.new_zeros(
                 (), dtype=torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else None
             )

@@ -10,9 +10,6 @@ from typing import Any
 import numpy
 import torch
 
-from zeroload.live.tensors import Piece
-from zeroload.runs import Placement, Run
-
 
 def generators(device: torch.device) -> dict[str, torch.Tensor]:
     _, words, gauss = random.getstate()
@@ -25,11 +22,6 @@ def generators(device: torch.device) -> dict[str, torch.Tensor]:
     if device.type != "cpu":
         states[f"torch.{device.type}"] = torch.get_device_module(device).get_rng_state(device)
     return states
-
-
-def as_row(state: torch.Tensor, rank: int, ranks: range) -> Piece:
-    """This rank's piece of the matrix that has a row for each."""
-    return Piece(Placement(ranks, len(state)), Run(rank * len(state), len(state)), state)
 
 
 def restore(states: Mapping[str, torch.Tensor], device: torch.device) -> None:

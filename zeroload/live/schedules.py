@@ -1,7 +1,7 @@
 """Moving a learning-rate schedule to a step, keeping its own length and peak.
 
 A saved `state_dict` would bring the old ones back. So the running schedule is stepped instead, which is also exact for
-those that compute each rate from the one before.
+those that compute each rate from the one before. Only a schedule that follows a metric has to take its saved state.
 """
 
 from __future__ import annotations
@@ -29,16 +29,32 @@ def state_of(scheduler: Any) -> dict[str, Any] | None:
     return (function.keywords if isinstance(function, functools.partial) else {}) | vars(scheduler)
 
 
+def inputs_of(scheduler: Any) -> list[str]:
+    """What it steps with, if its rate is no function of the step."""
+    return sorted(set(inspect.signature(scheduler.step).parameters) - _POSITION_ARGUMENTS) if scheduler else []
+
+
+def progress_of(scheduler: Any, saved: object) -> dict[str, Any]:
+    """The `saved` state of a schedule that has inputs, with the running one's arguments."""
+    own = scheduler.state_dict() if hasattr(scheduler, "state_dict") else None
+    arguments = inspect.signature(type(scheduler)).parameters
+    # ReduceLROnPlateau keeps `min_lr` as `min_lrs` and `default_min_lr`.
+    kept = {key for key in own or () if {key, key.removeprefix("default_").removesuffix("s")} & arguments.keys()}
+    kept -= {"last_epoch"}
+    if own is None or type(saved) is not dict or any(key[:1] != "_" for key in own.keys() - kept - saved.keys()):
+        raise UnsupportedError(
+            f"The scheduler {type(scheduler).__name__} steps with {', '.join(inputs_of(scheduler))}, so its rate is no "
+            "function of the step, and the checkpoint doesn't hold its state. Nothing was changed. To start it anew, "
+            "keep it out of deepspeed.initialize and step it yourself."
+        )
+    return saved | {key: own[key] for key in kept}
+
+
 def rehearse(scheduler: Any, groups: list[dict[str, Any]], taken: int, steps: int) -> Callable[[], None]:
     """Try the move from step `taken` to `steps` and undo it. Returns the function that makes it for good."""
-    if scheduler is None:
+    if scheduler is None or inputs_of(scheduler):
         return lambda: None
     name = type(scheduler).__name__
-    if needs := set(inspect.signature(scheduler.step).parameters) - _POSITION_ARGUMENTS:
-        raise UnsupportedError(
-            f"The scheduler {name} steps with {', '.join(sorted(needs))}, so its rate is no function of the step. Keep "
-            "it out of deepspeed.initialize, step it yourself, and carry its state and rates in client_state."
-        )
     undo = _snapshot(scheduler, groups)
     try:
         with warnings.catch_warnings():

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from zeroload.errors import UnsupportedError
-from zeroload.formats import settings
+from zeroload.formats import plain, settings
+from zeroload.formats.memory import as_stored, as_tensor
 from zeroload.formats.training import Cohort, Record
-from zeroload.live import engines, optimizer_state, schedules
+from zeroload.live import engines, optimizer_state, rates, schedules
 from zeroload.live.model import LiveModel
 from zeroload.live.optimizer_state import hyperparameters
 
@@ -68,11 +70,24 @@ class LiveTraining:
             cohorts=cohorts,
             settings=self.settings(),
             client_states=client_states,
+            default_lr=self._default_lr(),
+            helpers={key: _frozen_state(helper) for key, helper in self._helpers().items()},
         )
 
-    def rehearse(self, record: Record) -> Callable[[], None]:
-        """Raise if the progress can't be restored, changing nothing. Returns the function that restores it."""
-        engine = self.engine
+    def rehearse(self, record: Record, saved_groups: Sequence[rates.Group | None]) -> Callable[[], None]:
+        """Raise if the progress can't be restored, changing nothing. Returns the function that restores it.
+
+        `saved_groups` has, for each of the optimizer's groups, the one that its parameters were in.
+        """
+        engine, helpers = self.engine, self._helpers()
+        states = {key: plain.thaw(record.helpers.get(key), as_tensor) for key in helpers}
+        if "lr_scheduler" in helpers:
+            states["lr_scheduler"] = schedules.progress_of(engine.lr_scheduler, states["lr_scheduler"])
+        for key, why in ((key, state) for key, state in states.items() if type(state) is str):
+            raise UnsupportedError(
+                f"The state of the engine's {key} can't be restored: {why}. Nothing was changed. Restore it once with "
+                "DeepSpeed's load_checkpoint, and save with zeroload.save(..., resumable=True)."
+            )
         steps = record.scheduler_steps
         steps = max(0, record.global_steps - record.skipped_steps) if steps is None else steps
         taken = engine.global_steps - engine.skipped_steps
@@ -80,6 +95,10 @@ class LiveTraining:
 
         def restore() -> None:
             move_schedule()
+            if record.groups and (engine.lr_scheduler is None or "lr_scheduler" in helpers):
+                self._follow_rates(record, saved_groups)
+            for key in (key for key, state in states.items() if state):
+                helpers[key].load_state_dict(states[key])
             engine.global_steps, engine.skipped_steps = record.global_steps, record.skipped_steps
             engine.global_samples = record.global_samples
             engine.micro_steps = record.global_steps * engine.gradient_accumulation_steps()
@@ -88,6 +107,38 @@ class LiveTraining:
             scaler.update({key: value for key, value in record.loss_scale.items() if key in dynamic})
 
         return restore
+
+    def take_hyperparameters(self, saved_groups: Sequence[rates.Group | None]) -> None:
+        """The numbers, and not the switches, which choose what state the optimizer has."""
+        for group, saved in zip(self._inner.param_groups, saved_groups, strict=True):
+            numbers = {key: value for key, value in (saved or {}).items() if type(value) in (int, float, list)}
+            rates.assign(group, {key: numbers[key] for key in numbers.keys() & hyperparameters(group).keys()})
+
+    def _follow_rates(self, record: Record, saved_groups: Sequence[rates.Group | None]) -> None:
+        optimizers, client_state = [self._inner, self.engine.optimizer], next(iter(record.client_states), {})
+
+        @functools.cache
+        def driven() -> bool:
+            return self.engine.lr_scheduler is not None or rates.has_outside_schedule(optimizers, client_state)
+
+        rates.follow(self._inner.param_groups, saved_groups, record, self._default_lr(), driven)
+
+    def _default_lr(self) -> float | None:
+        rate = hyperparameters(self._inner.defaults).get("lr")
+        return rate if type(rate) in (int, float) else None
+
+    def _helpers(self) -> dict[str, Any]:
+        """What else has progress of its own, under the keys that DeepSpeed saves it by."""
+        engine = self.engine
+        has_curriculum = engine.training_dataloader is not None and engine.curriculum_learning_enabled()
+        found = {
+            "lr_scheduler": engine.lr_scheduler if schedules.inputs_of(engine.lr_scheduler) else None,
+            "data_sampler": engine.training_dataloader.data_sampler if has_curriculum else None,
+            "random_ltd": engine.random_ltd_scheduler if engine.random_ltd_enabled() else None,
+            "grad_scaler": getattr(engine.optimizer, "torch_autocast_gradscaler", None)
+            or getattr(engine, "torch_autocast_z0_gradscaler", None),
+        }
+        return {key: helper for key, helper in found.items() if helper is not None}
 
     def _scaler(self) -> Any:
         optimizer = self.engine.optimizer
@@ -109,3 +160,13 @@ class LiveTraining:
             return not told
         managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
         return managed and engine.micro_steps % engine.gradient_accumulation_steps() != 0
+
+
+def _frozen_state(helper: Any) -> Any:
+    try:
+        return plain.freeze(helper.state_dict() if hasattr(helper, "state_dict") else None, as_stored, instances=True)
+    except plain.NotPlain as error:
+        raise UnsupportedError(
+            f"The state of the engine's {type(helper).__name__} can't be saved: it {error}. Have its state_dict() "
+            "return numbers, text, lists, dicts, arrays and tensors."
+        ) from None

@@ -7,10 +7,22 @@ from typing import TYPE_CHECKING, Any
 from zeroload.errors import CheckpointError, UnsupportedError
 from zeroload.formats import limits, plain, settings, torch_file
 from zeroload.formats.stored import StoredTensor
-from zeroload.formats.training import ADAM, MOMENT, Record, Training, cohorts_of, simple_values
+from zeroload.formats.training import (
+    ADAM,
+    AGES_KEY,
+    BY_RANK,
+    MOMENT,
+    Record,
+    Scalars,
+    Training,
+    cohorts_of,
+    simple_values,
+)
 from zeroload.formats.zero import joining, states
+from zeroload.formats.zero.by_rank import by_rank
 from zeroload.formats.zero.masters import FlatMasters, UniversalMasters
 from zeroload.formats.zero.states import lookup, scalar
+from zeroload.mapping import resolve_prefixes
 from zeroload.storage.local import list_folder
 
 if TYPE_CHECKING:
@@ -28,13 +40,35 @@ ENGINE_KEYS = frozenset(
 _FILES_WITHOUT_CLIENT_STATE = 8
 _USE_LOAD = "For the weights alone, use zeroload.load."
 
-Parameters = dict[str, tuple[int, dict[str, int | float]]]
+Parameters = dict[str, tuple[int, Scalars]]
 """Each trained parameter's group and scalars."""
 
 
 def training_of(checkpoint: ZeroCheckpoint) -> Training[StoredTensor]:
     shards = [_training_of(shard) for shard in checkpoint.shards]
-    return joining.training(checkpoint.plan, shards) if checkpoint.layout else shards[0]
+    training = joining.training(checkpoint.plan, shards) if checkpoint.layout else shards[0]
+    training.tensors[BY_RANK] = by_rank(checkpoint)
+    _add_ages(training.record, checkpoint)
+    return training
+
+
+def _add_ages(record: Record, checkpoint: ZeroCheckpoint) -> None:
+    """Parameters that zeroload had stepping apart from their flat tensor. Its names are those of the unsplit model."""
+    ages: dict[tuple[str, int], Scalars] = {}
+    for shard in checkpoint.shards:
+        listed = lookup(shard.masters.ranks[0].inner, AGES_KEY) if isinstance(shard.masters, FlatMasters) else None
+        for age in listed if type(listed) is list else ():
+            match age:
+                case str(name), int(start), dict(scalars) if limits.is_count(start):
+                    ages[name, start] = _scalars(shard.files.folder, scalars, [])
+    if not ages:
+        return
+    found = {(name, 0): (cohort.group, cohort.scalars) for cohort in record.cohorts for name in cohort.names}
+    resolved = resolve_prefixes({name for name, _ in ages}, {name for name, _ in found})
+    for (name, start), scalars in ages.items():
+        if first := found.get((name := resolved.get(name, name), 0)):
+            found[name, start] = first[0], scalars
+    record.cohorts = cohorts_of((name, group, scalars, start) for (name, start), (group, scalars) in found.items())
 
 
 def _training_of(checkpoint: Shard) -> Training[StoredTensor]:
@@ -59,6 +93,7 @@ def _training_of(checkpoint: Shard) -> Training[StoredTensor]:
     names = {name: first for name, first in names.items() if first in parameters} | {name: name for name in parameters}
     moments = {key: masters.moments(key) for key in keys}
     client_states, lost = _client_states(checkpoint)
+    default_lr = scalar(lookup(tree, "ds_config", "optimizer", "params", "lr"))
     # Under AutoTP, DeepSpeed counts the batch over all ranks. In a pipeline it counts one stage's.
     ranks = world_size * tree["mp_world_size"]
     counted = world_size if tree["module"] is None else ranks
@@ -77,6 +112,8 @@ def _training_of(checkpoint: Shard) -> Training[StoredTensor]:
         settings=run,
         client_states=client_states,
         lost_client_state=lost,
+        default_lr=default_lr if type(default_lr) in (int, float) else None,
+        helpers=_helpers(tree),
     )
     tensors = {MOMENT + key: {name: named[first] for name, first in names.items()} for key, named in moments.items()}
     return Training(record, tensors)
@@ -150,6 +187,17 @@ def _is_adam(groups: list[dict[str, Any]], keys: list[str], stated: object) -> b
     return "max_coeff" not in groups[0] and bool({"amsgrad", "bias_correction", "correct_bias"} & set(groups[0]))
 
 
+def _helpers(tree: dict[Any, Any]) -> dict[str, Any]:
+    """One that is not plain data becomes the reason why, for an engine that needs it."""
+    helpers = {}
+    for key in (key for key in ("lr_scheduler", "data_sampler", "random_ltd") if tree.get(key)):
+        try:
+            helpers[key] = plain.freeze(tree[key], torch_file.as_stored, instances=True)
+        except plain.NotPlain as error:
+            helpers[key] = f"it {error}"
+    return helpers
+
+
 def _client_states(checkpoint: Shard) -> tuple[list[dict[Any, Any]], dict[str, str]]:
     found: list[dict[Any, Any]] = []
     lost: dict[str, str] = {}
@@ -157,7 +205,7 @@ def _client_states(checkpoint: Shard) -> tuple[list[dict[Any, Any]], dict[str, s
         found.append({})
         for key in [key for key in tree if key not in ENGINE_KEYS]:
             try:
-                found[-1] |= plain.freeze({key: tree[key]}, torch_file.as_stored)
+                found[-1] |= plain.freeze({key: tree[key]}, torch_file.as_stored, instances=True)
             except plain.NotPlain as error:
                 lost[str(key)] = f"it {error}"
         if len(found) == _FILES_WITHOUT_CLIENT_STATE and not any(found) and not lost:

@@ -1,0 +1,58 @@
+"""No wrapper leaves a trace in any name."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
+
+import zeroload
+from tests.support import engines
+from tests.support.engines import assert_same, step
+from tests.support.models import Net, weights
+from tests.support.training import save, start
+
+WRAPPERS = {
+    "checkpoint": checkpoint_wrapper,
+    "offload": offload_wrapper,
+    "compile": lambda module: torch.compile(module, backend="eager"),
+    "parallel": nn.DataParallel,
+}
+
+
+def wrapped(kind, model):
+    model.body[2] = WRAPPERS[kind](model.body[2])
+    model.body, model.gain = WRAPPERS[kind](model.body), WRAPPERS[kind](model.gain)
+    return model
+
+
+def values(engine):
+    return dict(enumerate(engines.masters(engine).values()))
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_wrapped_model_has_the_plain_ones_names(kind, hooked):
+    model, state = wrapped(kind, Net()), weights()
+    if hooked:
+        model.register_state_dict_post_hook(lambda *_: None)
+        model.register_load_state_dict_post_hook(lambda *_: None)
+    zeroload.load(model, state)
+    assert_same(zeroload.state_dict(model), state)
+    assert isinstance(model.gain, type(WRAPPERS[kind](nn.Identity())))
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+@pytest.mark.parametrize(("setup", "writer"), [("3-bf16", "zeroload"), ("2-bf16", "zeroload")])
+def test_a_run_goes_on_with_the_wrapper_on_either_side(setup, writer, tmp_path):
+    unbroken = start(setup)
+    step(unbroken, 4)
+    for at, kind in enumerate(["checkpoint", None, "checkpoint", "checkpoint"]):
+        model = wrapped(kind, engines.build(setup)) if kind else engines.build(setup)
+        zeroload.load(model, weights(seed=at))
+        engine = engines.initialize(model, setup, lr=0.01, scheduler=unbroken.config["scheduler"])
+        report = zeroload.resume(engine, tmp_path, missing_ok=True)
+        assert not (report and report.fresh_keys)
+        step(engine)
+        save(engine, tmp_path, writer, tag=str(at))
+    assert_same(values(engine), values(unbroken))
+    assert not any(b"_wrapped" in path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file())
