@@ -66,5 +66,13 @@ def on_ranks():
     return lambda size, function, **arguments: POOLS.run(size, function, arguments)
 
 
+@pytest.fixture
+def no_waiting_for_the_disk(monkeypatch):
+    def fsync(descriptor):
+        os.fstat(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
 def pytest_sessionfinish():
     POOLS.close()

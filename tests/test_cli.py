@@ -126,7 +126,7 @@ def test_diff(command, a, b, options, code, text):
         ("convert w", "required: destination"),
         ("convert w out --dtype int4", "int4"),
         ("convert w out --max-shard-size huge", "huge"),
-        ("convert w out --include typo", "leave out every name"),
+        ("convert w out --include typo", "no name matches 'typo'"),
         ("convert w w/below/out", "Not a directory"),
         ("diff w empty", "empty is empty"),
         ("diff w w --atol -1", "--atol"),
@@ -161,7 +161,8 @@ def test_a_deepspeed_checkpoint_needs_no_heavy_import(run, tmp_path):
         line = [sys.executable, "-X", "importtime", "-m", "zeroload", *arguments]
         done = subprocess.run(line, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True, check=True)
         assert "zeroload.cli" in done.stderr
-        assert not re.search(r"\| +(torch|numpy|deepspeed|huggingface_hub)$", done.stderr, re.MULTILINE)
+        heavy = "torch|deepspeed|huggingface_hub" + "|numpy" * (arguments[0] == "inspect")
+        assert not re.search(rf"\| +({heavy})$", done.stderr, re.MULTILINE)
     expected = runs.truth(run)
     del expected["head.weight"]
     assert_same(load_file(tmp_path / "w.safetensors"), expected)

@@ -61,7 +61,7 @@ def test_filters_see_the_new_names(tmp_path):
 def test_a_refusal_leaves_the_destination_as_it_was(tmp_path, state, dtype, error, message):
     convert(weights(), tmp_path / "out")
     with pytest.raises(error, match=message):
-        convert(saved(tmp_path / "in", state), tmp_path / "out", dtype=dtype)
+        convert(saved(tmp_path / "in", state), tmp_path / "out", dtype=dtype, overwrite=True)
     assert os.listdir(tmp_path / "out") == ["model.safetensors"]
     assert_same(loaded(tmp_path / "out"), weights())
 
@@ -77,10 +77,11 @@ def test_a_failed_read_stops_every_thread_and_publishes_nothing(tmp_path, monkey
     assert os.listdir(tmp_path) == ["in"]
 
 
-def test_extra_state_that_is_not_plain_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match=r"a\._extra_state"):
-        report = convert(saved(tmp_path / "in", weights() | {"a._extra_state": io.BytesIO()}), tmp_path / "out.bin")
-    assert report.skipped_keys == ["a._extra_state"]
+def test_extra_state_that_is_not_plain_is_left_out_only_if_asked(tmp_path):
+    source = saved(tmp_path / "in", weights() | {"a._extra_state": io.BytesIO()})
+    with pytest.raises(CheckpointError, match=r"a\._extra_state.*exclude="):
+        convert(source, tmp_path / "out.bin")
+    convert(source, tmp_path / "out.bin", exclude="a._extra_state")
     assert_same(torch.load(tmp_path / "out.bin"), weights())
 
 

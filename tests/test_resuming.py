@@ -489,7 +489,7 @@ def test_a_resumable_save_is_an_ordinary_folder_whose_source_is_the_masters(tmp_
     zeroload.save(engine, tmp_path, resumable=True)
     assert [path.exists() for path in (state, *tmp_path.glob("training-state-*"))] == [False, True]
     dist.barrier()
-    zeroload.save(engine, tmp_path)
+    zeroload.save(engine, tmp_path, overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
 
 
@@ -594,6 +594,8 @@ def test_a_folder_never_resumes_from_an_older_save_than_it_holds(tmp_path):
     zeroload.save(engine, tmp_path / "inside", resumable=True, tag="last")
     step(engine)
     zeroload.save(engine, tmp_path / "beside", resumable=True)
+    assert zeroload.resume(start("3-bf16"), tmp_path / "beside").global_steps == 1
+    engine.save_checkpoint(str(tmp_path / "beside"))
     engine.save_checkpoint(str(tmp_path / "inside"), "last")
     zeroload.save(engine, tmp_path / "exported", resumable=True, tag="step1", keep=1)
     with on_first_rank():

@@ -118,10 +118,10 @@ def test_names_can_be_chosen_and_changed(tmp_path):
     zeroload.save(engine, path, include=["body.*", "head.*"], exclude="*.bias", rename={"body.": "trunk."})
     expected = {"trunk.0.weight": state["body.0.weight"], "trunk.2.weight": state["body.2.weight"]}
     assert_same(torch.load(path), expected | {"head.weight": state["head.weight"]})
-    zeroload.save(engine, path, trainable_only=True)
+    zeroload.save(engine, path, trainable_only=True, overwrite=True)
     assert_same(torch.load(path), {name: value for name, value in state.items() if not name.startswith("frozen.")})
     with all_raise(ValueError, "leave out every name"):
-        zeroload.save(engine, path, include="bodi.*")
+        zeroload.save(engine, path, include="body.*", exclude="body")
 
 
 @pytest.mark.ranks(2)

@@ -148,6 +148,8 @@ def _merged(parts: list[Contents]) -> Contents:
             part.close()
 
     merged = Contents(" + ".join(part.label for part in parts), close=close, incomplete=parts[0].incomplete)
+    if any(adapters := [part.is_adapter() for part in parts]):
+        merged.facts["adapter"] = True if all(adapters) else "beside its base"
     for part in parts:
         ties = merged.ties()
         for name in (*part.tensors, *part.extra_state):
@@ -173,5 +175,6 @@ def _merged(parts: list[Contents]) -> Contents:
         merged.homes += part.homes
         merged.unhooked = merged.unhooked.difference(part.tensors) | part.unhooked
         merged.versions |= part.versions
+        merged.metadata |= part.metadata
         merged.training = part.training
     return merged

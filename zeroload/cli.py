@@ -8,7 +8,6 @@ import json
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -75,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--include", action="append", metavar="GLOB", help="write only these names")
     convert.add_argument("--exclude", action="append", metavar="GLOB", help="leave out these names")
     convert.add_argument("--resumable", action="store_true", help="with the optimizer's state, for zeroload.resume")
+    convert.add_argument("--overwrite", action="store_true", help="even if that destroys what it doesn't replace")
     _add_choices(convert, "")
 
     diff = commands.add_parser("diff", help="compare two checkpoints: exit 0 if equal, 1 if not, 2 if unreadable")
@@ -153,10 +153,9 @@ def _convert(arguments: argparse.Namespace) -> int:
 
     options = {
         name: getattr(arguments, name)
-        for name in ("dtype", "format", "max_shard_size", "include", "exclude", "resumable")
+        for name in ("dtype", "format", "max_shard_size", "include", "exclude", "resumable", "overwrite")
     }
-    with _open(arguments.source, arguments, rename=dict(arguments.rename or ())) as opened, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Not saved")  # The report says so too.
+    with _open(arguments.source, arguments, rename=dict(arguments.rename or ())) as opened:
         report = convert([*arguments.base, opened], arguments.destination, **options)
     _say(*_as_options(repr(report)).split("\n  "))
     return _OK
@@ -186,6 +185,7 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 def _as_options(message: str) -> str:
     message = message.replace("[base, this one] as the source", "--base")
+    message = message.replace("overwrite=True", "--overwrite").replace("a save with resumable=True", "--resumable")
     return _ARGUMENT.sub(lambda match: f"--{match[1]}{' ' if match[2] is None else ''}", message)
 
 

@@ -5,23 +5,19 @@ Only a cast imports torch.
 
 from __future__ import annotations
 
-import fnmatch
-import json
 import os
 import threading
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeroload import checkpoint, dtypes
-from zeroload.errors import CheckpointError, shorten
+from zeroload.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.formats import finite, side_files, survey, training
 from zeroload.formats import layout as layouts
-from zeroload.formats import training
-from zeroload.formats.nested import is_extra_state
+from zeroload.formats.destination import Destination
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.training import Training
 from zeroload.formats.uploading import Uploader
@@ -30,11 +26,9 @@ from zeroload.mapping import Patterns, Rename, Selection
 from zeroload.reports import SaveReport
 from zeroload.runs import Run
 from zeroload.storage import folder as folders
-from zeroload.storage.history import History
-from zeroload.storage.local import REMOTE_THREADS, File, is_file, list_folder
+from zeroload.storage.local import REMOTE_THREADS, exists
 from zeroload.storage.publish import Draft
 from zeroload.storage.uploads import StoreDraft
-from zeroload.storage.urls import as_url
 from zeroload.transfer import casting
 from zeroload.transfer.progress import Progress
 
@@ -60,6 +54,7 @@ def convert(
     resumable: bool = False,
     tag: str | None = None,
     keep: int | None = None,
+    overwrite: bool = False,
     progress: bool | None = None,
 ) -> SaveReport:
     """Write anything that `open` takes as an ordinary checkpoint, as `save` would. It is not collective.
@@ -68,12 +63,12 @@ def convert(
     """
     started = time.monotonic()
     wanted, selection = casting.parse_dtype(dtype), Selection(include, exclude)
-    history = History(destination, tag, keep)
+    target = Destination(destination, tag, keep, overwrite)
     with checkpoint.open(source, rename=rename) as opened:
-        contents = opened._contents
-        selected = set(selection.of([*opened, *contents.unreadable]))
+        contents, chosen = opened._contents, include is not None or exclude is not None
         selection.require_matches([*opened, *contents.unreadable])
-        _require_whole(contents, selected, chosen=include is not None or exclude is not None)
+        selected = set(selection.of([*opened, *contents.unreadable]))
+        _require_whole(contents, selected, chosen)
         ties = {tensor: tuple(name for name in names if name in selected) for tensor, names in contents.ties().items()}
         tensors = [tensor for tensor, names in ties.items() if names]
         entries = [layouts.Entry(ties[t], t.shape, casting.saved_dtype(t.dtype, wanted)) for t in tensors]
@@ -84,51 +79,70 @@ def convert(
         extra_state = {name: value for name, value in contents.extra_state.items() if name in selected}
         if not entries and not extra_state:
             raise CheckpointError(f"There is nothing to write: {contents.label} has no tensors, or rename drops them.")
-        state = _training(contents, selection, entries) if resumable else None
-        new_state = (training.new_folder_name(), state) if state else None
-        layout = layouts.plan(
-            history.destination, entries, extra_state, format, max_shard_size, contents.versions, new_state
+        state = _training(contents, selection, entries, chosen) if resumable else None
+        extras, is_adapter = (
+            layouts.Extras(extra_state, contents.versions, metadata=contents.metadata),
+            "adapter" in contents.facts,
         )
-        side_files = _side_files(contents.homes, layouts.main_dtype(entries)) if layout.is_folder else {}
+        layout = layouts.plan(
+            target.path, entries, extras, format, max_shard_size, target.new_identity(), state, is_adapter
+        )
+        if layout.format == "torch" and not chosen and (lost := survey.metadata_in_words(contents.metadata)):
+            raise UnsupportedError(
+                f"{contents.label} holds {shorten(lost)}, and a torch file has no place for that. "
+                "Convert to safetensors, or pass include='*' to write just the tensors."
+            )
+        carried = {}
+        if layout.is_folder:
+            carried = side_files.collect(contents.homes, layouts.main_dtype(entries), is_adapter, resumable)
+        target.check(layout, carried)
         tensors += [tensor for *_, tensor in state.distinct()] if state else []
 
         threads = REMOTE_THREADS if contents.files and contents.files.is_remote else _THREADS
-        with _drafted(layout, side_files | history.side_files()) as writer:
-            with closing(Progress("zeroload.convert", progress)) as bar, bar.counting():
+        watch = finite.Watch(layout.weights)
+        with target.draft(layout) as draft:
+            with (
+                _writer(layout, draft) as writer,
+                closing(Progress("zeroload.convert", progress)) as bar,
+                bar.counting(),
+            ):
                 bar.expect(sum(tensor.nbytes for tensor in tensors))
-                overflowed = _copy(tensors, layout.entries, writer, bar, threads)
-            if overflowed:
-                raise casting.overflow_error([entries[index].names[0] for index in sorted(overflowed)], wanted)
-        history.record()
+                if overflowed := _copy(tensors, layout.entries, writer, watch, bar, threads):
+                    raise casting.overflow_error([entries[index].names[0] for index in sorted(overflowed)], wanted)
+            target.publish(draft, layout, carried, watch.worst())
 
-    report = SaveReport(layout.paths, [name for name in contents.unreadable if name in selected])
-    report.reason, report.notes = "one process", opened.notes
+    report = SaveReport(layout.paths, reason="one process", notes=opened.notes + target.notes)
     report.tensors, report.bytes_written, report.seconds = len(entries), layout.nbytes, time.monotonic() - started
-    report.skipped_keys += state.record.lost_client_state if state else []
-    if report.skipped_keys:
-        warnings.warn(f"Not saved, because it is not plain data: {shorten(report.skipped_keys)}", stacklevel=2)
+    config = folders.ADAPTER_CONFIG_NAME if is_adapter else folders.CONFIG_NAME
+    if layout.is_folder and config not in carried and not exists(target.path / config):
+        report.notes.append(f"The source has no {config}. Copy the model's into {target.path}, for from_pretrained.")
     return report
 
 
 @contextmanager
-def _drafted(layout: layouts.Layout, side_files: dict[str, bytes]) -> Iterator[Writer | Uploader]:
-    """What is written is published, unless the block fails."""
-    if as_url(layout.destination):
-        with StoreDraft(layout, layout.files[-1].frame.opening) as stored, Uploader(layout, stored.uploads) as uploader:
+def _writer(layout: layouts.Layout, draft: Draft) -> Iterator[Writer | Uploader]:
+    """The draft is complete unless the block fails."""
+    if isinstance(draft, StoreDraft):
+        with Uploader(layout, draft.uploads) as uploader:
             yield uploader
-            stored.etags = uploader.finish()
-            stored.publish(side_files)
+            draft.etags = uploader.finish()
     else:
-        with Draft(layout) as draft, Writer(layout, draft.folder) as writer:
+        with Writer(layout, draft.folder) as writer:
             yield writer
             seal(layout, draft.folder, writer.finish())
-            draft.publish(side_files)
 
 
-def _training(contents: Contents, selection: Selection, entries: list[layouts.Entry]) -> Training[StoredTensor]:
+def _training(
+    contents: Contents, selection: Selection, entries: list[layouts.Entry], chosen: bool
+) -> Training[StoredTensor]:
     if contents.training is None:
         raise CheckpointError(f"{contents.label} holds only weights, so nothing resumable can be made of it.")
     state = contents.training()
+    if state.record.lost_client_state and not chosen:
+        raise UnsupportedError(
+            f"The client_state of {contents.label} holds {shorten(map(repr, state.record.lost_client_state))}, "
+            "which only their own code could rebuild. Pass include='*' to convert the rest."
+        )
     state = state.renamed({name: name for name in state.parameter_names() if name in selection})
     written = {name: entry.dtype for entry in entries for name in entry.names}
     state.tensors[training.MASTERS] = training.masters_of(contents.tensors, written)
@@ -143,8 +157,13 @@ def _require_whole(contents: Contents, selected: set[str], chosen: bool) -> None
             f"state_dict() gives them: {shorten(hollow)}. Convert the run's DeepSpeed checkpoint instead, or leave "
             "these out with exclude=."
         )
+    if contents.facts.get("adapter") == "beside its base":
+        raise UnsupportedError(
+            f"{contents.label} is a base and an adapter, and readers of one folder with both would see only the base. "
+            "Convert each by itself, or load them into a PEFT model and save that with merge_lora=True."
+        )
     fill = "from a base checkpoint, with [base, this one] as the source"
-    if lost := [f"{n} ({why})" for n, why in contents.unreadable.items() if n in selected and not is_extra_state(n)]:
+    if lost := [f"{n} ({why})" for n, why in contents.unreadable.items() if n in selected]:
         raise CheckpointError(
             f"{contents.label} can't give {len(lost):,} of its names: {shorten(lost, '; ')}. "
             f"Leave them out with exclude=, or take them {fill}."
@@ -160,6 +179,7 @@ def _copy(
     tensors: list[StoredTensor],
     entries: Sequence[layouts.Entry],
     writer: Writer | Uploader,
+    watch: finite.Watch,
     bar: Progress,
     threads: int,
 ) -> set[int]:
@@ -189,6 +209,7 @@ def _copy(
             if written is None:
                 overflowed.add(index)
             elif not overflowed:  # After that, we read on only to name them all.
+                watch.look(index, written)
                 writer.write(index, run.offset, written)
 
     with ThreadPoolExecutor(threads) as pool:
@@ -208,29 +229,3 @@ def _cast(data: memoryview, source: str, target: str) -> memoryview | None:
 
     values, dtype = torch.frombuffer(data, dtype=dtypes.to_torch(source)), dtypes.to_torch(target)
     return None if casting.overflows(values, dtype) else values.to(dtype).view(torch.uint8).numpy().data
-
-
-def _side_files(homes: list[Path], dtype: str | None) -> dict[str, bytes]:
-    paths = {name: home / name for home in homes for name in sorted(list_folder(home)) if is_file(home / name)}
-    patterns = list(folders.SIDE_FILES)
-    found = {}
-    if folders.CONFIG_NAME in paths:
-        config = folders.read_json(File(paths[folders.CONFIG_NAME]), unique=False)
-        if isinstance(config, dict):
-            found[folders.CONFIG_NAME] = _restated(config, dtype)
-            if "auto_map" in config:  # The model's own code, which is copied and never run.
-                patterns.append("*.py")
-    for name, path in paths.items():
-        if name not in found and name != "zero_to_fp32.py" and any(fnmatch.fnmatchcase(name, p) for p in patterns):
-            file = File(path)
-            found[name] = file.read(0, file.size)
-    return found
-
-
-def _restated(config: dict[str, Any], dtype: str | None) -> bytes:
-    config.pop("transformers_weights", None)  # It names the source's file.
-    if dtype:
-        config = folders.with_dtype(config, dtype)
-        if not any(config.get(key) == dtype for key in folders.DTYPE_KEYS):
-            config["dtype"] = dtype
-    return json.dumps(config, indent=2).encode() + b"\n"

@@ -8,9 +8,9 @@ whole checkpoint lands on rank 0's host. In an object store, too, each file has 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from zeroload.call import Call
 from zeroload.cluster.team import name_ranks
 from zeroload.errors import CheckpointError, UnsupportedError
 from zeroload.exporting import Export, Exported
+from zeroload.formats import finite
+from zeroload.formats.destination import Destination
 from zeroload.formats.layout import Layout
 from zeroload.formats.uploading import Uploader, rounds
 from zeroload.formats.writing import Writer, merge_checksums, seal
@@ -32,60 +34,69 @@ from zeroload.transfer import device, plan
 from zeroload.transfer.sink import Sink
 
 
-def write_and_publish(
-    call: Call, layout: Layout, export: Export, tensors: Sequence[Exported], side_files: Mapping[str, bytes]
-) -> str | None:
-    """Collective. `tensors` are the layout's entries. Returns the reason if they had to go between ranks."""
-    call.mover.progress.expect(sum(tensor.source.nbytes for tensor in tensors))
-    return (_to_store if as_url(layout.destination) else _to_disk)(call, layout, export, tensors, side_files)
+@dataclass
+class Prepared:
+    """A save that has been checked and laid out. Only `export` and `tensors` still look at the model."""
+
+    export: Export
+    tensors: list[Exported]
+    """The layout's entries."""
+    layout: Layout
+    side_files: dict[str, bytes]
+    destination: Destination
 
 
-def _to_disk(
-    call: Call, layout: Layout, export: Export, tensors: Sequence[Exported], side_files: Mapping[str, bytes]
-) -> str | None:
-    team = call.team
-    with Draft(layout, team.advanced) if team.rank == 0 else nullcontext() as draft, team.together():
-        folder = team.share("making the draft", draft.folder if draft else None)
-        writers, exchanged = _choose_writers(call, folder)
-        owners, owner_of = _share_out(layout, writers)
-        with Writer(layout, folder) as writer:
-            places = {
-                index: Placement.on(owner_of[index]) if exchanged else call.mover.shared_out(tensor.source)
-                for index, tensor in enumerate(tensors)
-            }
-            _fill(call, export, tensors, places, writer)
-            mine = writer.finish()
-        checksums = team.meet("writing", mine, merge_checksums)
-        for file, owner in zip(layout.files, owners, strict=True):
-            if owner == team.rank:
-                seal(replace(layout, files=(file,)), folder, checksums)
-                team.advanced()
-        team.meet("sealing")
+def write_and_publish(call: Call, save: Prepared) -> str | None:
+    """Collective. Returns the reason if the tensors had to go between ranks."""
+    team, watch = call.team, finite.Watch(save.layout.weights)
+    call.mover.progress.expect(sum(tensor.source.nbytes for tensor in save.tensors))
+    fill = _to_store if as_url(save.layout.destination) else _to_disk
+    drafting = save.destination.draft(save.layout, team.advanced) if team.rank == 0 else nullcontext()
+    with drafting as draft, team.together():
+        exchanged = fill(call, save, draft, watch)
+        flaws = team.meet("finishing the draft", watch.worst(), finite.worst_of)
         if draft:
-            draft.publish(side_files)
+            with team.working():
+                save.destination.publish(draft, save.layout, save.side_files, flaws)
     return exchanged
 
 
-def _to_store(
-    call: Call, layout: Layout, export: Export, tensors: Sequence[Exported], side_files: Mapping[str, bytes]
-) -> str | None:
-    team = call.team
+def _to_disk(call: Call, save: Prepared, draft: Draft | None, watch: finite.Watch) -> str | None:
+    team, layout = call.team, save.layout
+    folder = team.share("making the draft", draft.folder if draft else None)
+    writers, exchanged = _choose_writers(call, folder)
+    owners, owner_of = _share_out(layout, writers)
+    with Writer(layout, folder) as writer:
+        places = {
+            index: Placement.on(owner_of[index]) if exchanged else call.mover.shared_out(tensor.source)
+            for index, tensor in enumerate(save.tensors)
+        }
+        _fill(call, save, places, writer, watch)
+        mine = writer.finish()
+    checksums = team.meet("writing", mine, merge_checksums)
+    for file, owner in zip(layout.files, owners, strict=True):
+        if owner == team.rank:
+            seal(replace(layout, files=(file,)), folder, checksums)
+            team.advanced()
+    return exchanged
+
+
+def _to_store(call: Call, save: Prepared, draft: Draft | None, watch: finite.Watch) -> str | None:
+    assert isinstance(draft, StoreDraft | None)
+    team, layout = call.team, save.layout
     reason = "an object has one writer" if team.size > 1 else "as asked" if call.method == "exchange" else None
     if reason and call.method == "direct":
         raise UnsupportedError(f"method='direct' can't save to {layout.destination}: {reason}. Leave method at 'auto'.")
+    uploads = team.share("making the draft", draft.uploads if draft else None)
     owners, owner_of = _share_out(layout, plan.workers(team.hosts()))
-    index_text = layout.files[-1].frame.opening
-    with StoreDraft(layout, index_text, team.advanced) if team.rank == 0 else nullcontext() as draft, team.together():
-        uploads = team.share("making the draft", draft.uploads if draft else None)
-        mine = {f.name: uploads[f.name] for f, owner in zip(layout.files, owners, strict=True) if owner == team.rank}
-        with Uploader(layout, mine, team.advanced) as uploader:
-            for indexes in rounds(layout, owner_of):
-                _fill(call, export, tensors, {index: Placement.on(owner_of[index]) for index in indexes}, uploader)
-            etags = uploader.finish()
-        gathered = team.gather("uploading", etags, 0)
-        if draft:
-            draft.etags = {name: some for etags in gathered for name, some in etags.items()}
-            draft.publish(side_files)
+    mine = {f.name: uploads[f.name] for f, owner in zip(layout.files, owners, strict=True) if owner == team.rank}
+    with Uploader(layout, mine, team.advanced) as uploader:
+        for indexes in rounds(layout, owner_of):
+            _fill(call, save, {index: Placement.on(owner_of[index]) for index in indexes}, uploader, watch)
+        etags = uploader.finish()
+    gathered = team.gather("uploading", etags, 0)
+    if draft:
+        draft.etags = {name: some for etags in gathered for name, some in etags.items()}
     return reason
 
 
@@ -96,16 +107,19 @@ def _share_out(layout: Layout, writers: list[int]) -> tuple[list[int], dict[int,
 
 
 def _fill(
-    call: Call, export: Export, tensors: Sequence[Exported], places: Mapping[int, Placement], writer: Writer | Uploader
+    call: Call, save: Prepared, places: Mapping[int, Placement], writer: Writer | Uploader, watch: finite.Watch
 ) -> None:
     """Collective. Write the entries that `places` lists, each from the ranks that it gives."""
 
     def write(index: int, run: Run, values: torch.Tensor) -> None:
-        writer.write(index, run.offset, device.host_bytes(values))
+        data = device.host_bytes(values)
+        watch.look(index, data)
+        writer.write(index, run.offset, data)
         call.team.advanced()  # From a GPU, a whole slot of small tensors is written at once.
 
+    tensors = save.tensors
     targets = [(tensors[at], Sink(tensors[at].dtype, where, partial(write, at))) for at, where in places.items()]
-    export.move(targets, partial(call.move, writing=False))
+    save.export.move(targets, partial(call.move, writing=False))
 
 
 def _choose_writers(call: Call, folder: Path) -> tuple[list[int], str | None]:

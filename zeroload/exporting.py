@@ -13,6 +13,7 @@ import torch
 
 from zeroload import dtypes
 from zeroload.cluster.team import digest
+from zeroload.errors import UnsupportedError, shorten
 from zeroload.formats import plain
 from zeroload.formats.memory import as_stored
 from zeroload.formats.nested import is_extra_state
@@ -125,6 +126,13 @@ class Export:
             if id(state[name]) in by_source
         )
         casting.refuse_scaled_float8(casts, [*unfiltered, *state])
+
+    def require_plain(self) -> None:
+        if self.not_plain:
+            raise UnsupportedError(
+                f"No file can hold {shorten(self.not_plain)}, and a model that loads the rest would not be this one. "
+                "Have get_extra_state return numbers, text, lists, dicts and arrays, or leave it out with exclude=."
+            )
 
     def move(self, pairs: Sequence[tuple[Exported, Target]], carry_out: Callable[[list[Move]], None]) -> None:
         """Collective. Fill each target; a cast that overflows is an error on every rank."""

@@ -106,7 +106,7 @@ class Comparison:
 def compare(a: Contents, b: Contents, atol: float) -> Comparison:
     """Values count, and dtypes don't. NaN equals NaN."""
     result = Comparison(unreadable=a.unreadable | b.unreadable)
-    left, right = a.tensors | a.extra_state, b.tensors | b.extra_state
+    left, right = _with_ties_of(b, a) | a.extra_state, _with_ties_of(a, b) | b.extra_state
     distances: dict[tuple[StoredTensor, StoredTensor], float] = {}  # So that a tie is read once.
     for name in left | right:
         if name in result.unreadable:
@@ -131,6 +131,15 @@ def compare(a: Contents, b: Contents, atol: float) -> Comparison:
             if distance > atol:
                 result.differences[name] = f"differs by up to {distance:.6g}"
     return result
+
+
+def _with_ties_of(other: Contents, contents: Contents) -> dict[str, StoredTensor]:
+    """safetensors holds a tie under one name, so the other's ties say what else that tensor is called."""
+    tensors = dict(contents.tensors)
+    for names in other.ties().values():
+        if held := next((contents.tensors[name] for name in names if name in contents.tensors), None):
+            tensors |= {name: held for name in names if name not in contents.tensors}
+    return tensors
 
 
 def _canonical(extra_state: object) -> str:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -16,17 +16,15 @@ from torch import nn
 
 from zeroload.call import Call, collective
 from zeroload.cluster import background
-from zeroload.drafting import write_and_publish
-from zeroload.errors import shorten
+from zeroload.drafting import Prepared, write_and_publish
 from zeroload.exporting import Export, Exported
 from zeroload.formats import layout as layouts
-from zeroload.formats.training import new_folder_name
+from zeroload.formats.destination import Destination
 from zeroload.hf.views import Outbound
 from zeroload.mapping import Patterns, Rename, Selection
 from zeroload.reports import SaveReport
 from zeroload.resumable import training_state
 from zeroload.snapshot import HostMover, Snapshot
-from zeroload.storage.history import History
 from zeroload.transfer import device
 from zeroload.transfer.progress import Progress
 
@@ -48,6 +46,7 @@ class _Options(NamedTuple):
     client_state: Mapping[Any, Any] | None = None
     tag: str | None = None
     keep: int | None = None
+    overwrite: bool = False
 
     def shared(self) -> dict[str, object]:
         """Those that ranks compare as they are. The others show in the names that they leave."""
@@ -59,23 +58,11 @@ class _Options(NamedTuple):
             "resumable",
             "tag",
             "keep",
+            "overwrite",
             "adapter",
             "merge_lora",
         )
         return {name: getattr(self, name) for name in names}
-
-
-@dataclass
-class _Prepared:
-    """A save that has been checked and laid out. Only `export` and `tensors` still look at the model."""
-
-    export: Export
-    tensors: list[Exported]
-    layout: layouts.Layout
-    side_files: dict[str, bytes]
-    history: History
-    report: SaveReport
-    hooked: int
 
 
 def save(
@@ -95,6 +82,7 @@ def save(
     client_state: Mapping[Any, Any] | None = None,
     tag: str | None = None,
     keep: int | None = None,
+    overwrite: bool = False,
     engine: Any = None,
     method: str = "auto",
     group: dist.ProcessGroup | None = None,
@@ -107,11 +95,12 @@ def save(
     Face layout. `dtype=torch.float32` takes the optimizer's masters. What was there is replaced whole or not at all.
     `resumable` adds all that `resume` needs. With `tag`, it goes to `destination/tag`, and `keep` tags stay.
     A PEFT model gives its active adapter (or `adapter`), or with `merge_lora` the whole merged model.
+    A save that would destroy something that it doesn't replace with its like is refused, unless `overwrite`.
     """
     given = locals()
     options = _Options._make(given[name] for name in _Options._fields)
     with collective("save", model, engine, method, group, timeout, progress, **options.shared()) as call:
-        report = _write(call, call, _prepare(call, options))
+        report = _write(call, call, *_prepare(call, options))
     report.seconds = call.seconds
     return report
 
@@ -136,9 +125,9 @@ def save_async(
         raise TypeError(f"save_async() got an unexpected keyword argument {unknown[0]!r}")
     options = _Options(destination, **save_options)
     with collective("save_async", model, engine, method, group, timeout, progress, **options.shared()) as call:
-        if "://" not in str(destination):  # The working directory may change before it is written.
+        if str(destination).strip() and "://" not in str(destination):  # The working directory may change meanwhile.
             options = options._replace(destination=Path(destination).expanduser().absolute())
-        prepared = _prepare(call, options)
+        prepared, report, hooked = _prepare(call, options)
         snapshot = Snapshot(call, prepared.export, prepared.tensors)
     prepared = replace(prepared, export=cast(Export, snapshot), tensors=snapshot.tensors)
 
@@ -148,62 +137,54 @@ def save_async(
         with team.assembled(), closing(bar), ExitStack() as cleanup:
             how = "auto" if method == "gather" else method  # The snapshot has done the gathering.
             later = replace(call, team=team, mover=HostMover(team, bar), method=how, cleanup=cleanup)
-            report = _write(call, later, prepared)
+            _write(call, later, prepared, report, hooked)
         team.keep_connection()
         report.seconds = call.seconds
         return report
 
-    return background.start(f"save_async to {prepared.history.destination}", str(options.destination), write)
+    return background.start(f"save_async to {prepared.destination.path}", str(options.destination), write)
 
 
-def _prepare(call: Call, options: _Options) -> _Prepared:
+def _prepare(call: Call, options: _Options) -> tuple[Prepared, SaveReport, int]:
+    """The save, its report so far, and how many modules have hooks."""
     background.settle()  # Saves land in the order of their calls.
     team, view = call.team, Outbound(call.model, call.mover, options.adapter, options.merge_lora)
-    history = History(options.destination, options.tag, options.keep)
+    destination = Destination(options.destination, options.tag, options.keep, options.overwrite)
     rename, selection = options.rename, Selection(options.include, options.exclude)
     if options.client_state is not None and not options.resumable:
         raise ValueError("client_state is part of a resumable save: add resumable=True.")
-    view.to_file(history.destination, renamed=rename is not None, resumable=options.resumable)
+    view.to_file(destination.path, renamed=rename is not None, resumable=options.resumable)
 
     def export_as(dtype: torch.dtype | None) -> Export:
         return Export(call.model, call.mover, dtype, rename, selection, options.trainable_only, view=view)
 
     export = export_as(options.dtype)
+    export.require_plain()
     tensors = list(export.tensors)
     entries = [layouts.Entry(tuple(tensor.names), tensor.source.shape, tensor.dtype) for tensor in tensors]
     if not entries and not export.extra_state:
         raise ValueError("There is nothing to save: the model has no tensors, or the options leave none.")
     state = None
     if options.resumable:
-        exact = export_as(torch.float32)
-        training = training_state(call, tensors, exact, rename, selection, options.client_state)
-        state = team.share("naming the training state", new_folder_name()), training
-        tensors += [Exported([*names], one, one.dtype, device.CPU) for _, names, one in training.distinct()]
+        state = training_state(call, tensors, export_as(torch.float32), rename, selection, options.client_state)
+        tensors += [Exported([*names], one, one.dtype, device.CPU) for _, names, one in state.distinct()]
+    identity = team.share("naming the save", destination.new_identity() if team.rank == 0 else None)
+    extras, is_adapter = layouts.Extras(export.extra_state, export.versions), bool(view.adapter)
     layout = layouts.plan(
-        history.destination,
-        entries,
-        export.extra_state,
-        options.format,
-        options.max_shard_size,
-        export.versions,
-        state,
-        bool(view.adapter),
+        destination.path, entries, extras, options.format, options.max_shard_size, identity, state, is_adapter
     )
     side_files = {}
-    if team.rank == 0 and layout.is_folder:
-        side_files = view.side_files(layouts.main_dtype(entries)) | history.side_files()
+    if team.rank == 0:
+        side_files = view.side_files(layouts.main_dtype(entries)) if layout.is_folder else {}
+        with team.working():
+            destination.check(layout, side_files)
+    report = SaveReport(layout.paths, tensors=len(entries), bytes_written=layout.nbytes)
+    return Prepared(export, tensors, layout, side_files, destination), report, len(export.hooked)
 
-    report = SaveReport(layout.paths, list(export.not_plain), tensors=len(entries), bytes_written=layout.nbytes)
-    if report.skipped_keys:
-        call.warnings.append(f"Not saved, because it is not plain data: {shorten(report.skipped_keys)}")
-    return _Prepared(export, tensors, layout, side_files, history, report, len(export.hooked))
 
-
-def _write(call: Call, writing: Call, prepared: _Prepared) -> SaveReport:
+def _write(call: Call, writing: Call, prepared: Prepared, report: SaveReport, hooked: int) -> SaveReport:
     """`call` is the user's, and `writing` is the same or its sequel in the background."""
-    exchanged = write_and_publish(writing, prepared.layout, prepared.export, prepared.tensors, prepared.side_files)
-    if writing.team.rank == 0:
-        prepared.history.record(writing.team.advanced)
-    report = prepared.report
-    report.method, report.reason = call.method_used(prepared.hooked, exchanged, "all ranks are on one host")
+    exchanged = write_and_publish(writing, prepared)
+    report.notes += prepared.destination.notes
+    report.method, report.reason = call.method_used(hooked, exchanged, "all ranks are on one host")
     return report

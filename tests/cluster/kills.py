@@ -121,7 +121,7 @@ def save_on_rank(rank, port, folder, version, options, two_hosts, before_operati
     for module, name in [*((os, name) for name in OPERATIONS), (builtins, "open")]:
         setattr(module, name, watched(getattr(module, name)))
     pipe.send("saving")
-    save(model, folder, tag=f"v{version}" if "keep" in options else None, **options)
+    save(model, folder, tag=f"v{version}" if "keep" in options else None, overwrite=True, **options)
     pipe.send("saved")
     signal.pause()
 

@@ -10,11 +10,12 @@ import torch
 
 from zeroload import dtypes
 from zeroload.formats import layout, plain, writing
+from zeroload.formats.destination import Destination
 from zeroload.formats.memory import as_stored, as_tensor
 from zeroload.formats.reading import read
-from zeroload.storage.publish import Draft
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
+IDENTITY = layout.Identity("0" * 12)
 ALL_DTYPES = [getattr(torch, name) for name in sorted(dtypes.ITEMSIZE) if hasattr(torch, name)]
 
 
@@ -97,7 +98,9 @@ def plan(destination, state, format=None, max_shard_size="5GB"):
     tensors = {tuple(names): state[names[0]] for names in ties.values()}
     entries = [layout.Entry(names, tuple(t.shape), dtypes.from_torch(t.dtype)) for names, t in tensors.items()]
     extra = {name: plain.freeze(value, as_stored) for name, value in state.items() if not torch.is_tensor(value)}
-    return layout.plan(destination, entries, extra, format, max_shard_size)
+    return layout.plan(
+        destination, entries, layout.Extras(extra), format, max_shard_size, Destination(destination).new_identity()
+    )
 
 
 def fill(planned, folder, state, writers=3, seed=0):
@@ -119,9 +122,10 @@ def fill(planned, folder, state, writers=3, seed=0):
     writing.seal(planned, folder, writing.merge_checksums(checksums))
 
 
-def write(destination, state, format=None, max_shard_size="5GB", side_files=None, **options):
+def write(destination, state, format=None, max_shard_size="5GB", side_files=None, overwrite=False, **options):
     planned = plan(destination, state, format, max_shard_size)
-    with Draft(planned) as draft:
+    target = Destination(destination, overwrite=overwrite)
+    with target.draft(planned) as draft:
         fill(planned, draft.folder, state, **options)
-        draft.publish(side_files or {})
+        target.publish(draft, planned, side_files or {}, [])
     return planned

@@ -240,7 +240,7 @@ def test_a_thousand_shards_need_few_descriptors_and_no_heavy_import(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
         zeroload.converting.convert("in", "out", max_shard_size=80, progress=False)
         zeroload.converting.convert("w.bin", "w.safetensors", progress=False)
-        print({"torch", "numpy", "huggingface_hub", "deepspeed"} & set(sys.modules))
+        print({"torch", "huggingface_hub", "deepspeed"} & set(sys.modules))
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment) == b"set()\n"

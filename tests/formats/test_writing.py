@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from tests.formats.helpers import ALL_DTYPES, assert_same, loaded, noise, plan, raw, weights, write
+from tests.formats.helpers import ALL_DTYPES, IDENTITY, assert_same, loaded, noise, plan, raw, weights, write
 from zeroload import CheckpointError, UnsupportedError
 from zeroload.formats import layout, writing
 from zeroload.formats.reading import read
@@ -54,7 +54,7 @@ def test_random_state_dicts_round_trip(tmp_path_factory, state, extra, format, s
     folder = tmp_path_factory.getbasetemp() / "round trip"  # Shared, so each save also replaces another.
     stored = dict(state)
     state = state | {f"alias of {name}": state[name] for name in list(state)[:1]} | {"a._extra_state": extra}
-    planned = write(folder, state, format, shard_size, seed=seed)
+    planned = write(folder, state, format, shard_size, overwrite=True, seed=seed)
     assert sorted(folder.iterdir()) == sorted(planned.paths)
     assert_same(loaded(folder), state)
     stock = {}
@@ -95,7 +95,7 @@ def test_zip64_sizes_and_offsets(tmp_path):
     """The large tensor is all zeros, so it can stay a hole in the file."""
     huge, last = (1 << 32) + 64, torch.arange(5.0)
     entries = [layout.Entry(("huge",), (huge,), "uint8"), layout.Entry(("last",), (5,), "float32")]
-    planned = layout.plan(tmp_path / "w.bin", entries, {}, None, 1)
+    planned = layout.plan(tmp_path / "w.bin", entries, layout.Extras(), None, 1, IDENTITY)
     with Draft(planned) as draft, writing.Writer(planned, draft.folder) as writer:
         writer.write(1, 0, memoryview(raw(last)))
         writing.seal(planned, draft.folder, writing.merge_checksums([writer.finish(), huge.to_bytes(8, "little")]))
@@ -126,7 +126,8 @@ def test_a_layout_does_not_depend_on_the_process():
     code = """if True:
         import pathlib, zeroload.formats.layout as layout
         for name in ("w.bin", "w.safetensors"):
-            planned = layout.plan(pathlib.Path(name), [], {"_extra_state": {"a", "b", "c", "d", ("e",)}}, None, 1)
+            extras = layout.Extras({"_extra_state": {"a", "b", "c", "d", ("e",)}})
+            planned = layout.plan(pathlib.Path(name), [], extras, None, 1, layout.Identity(""))
             print(list(planned.files[0].frame.parts([])))
     """
     environments = [os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": os.pathsep.join(sys.path)} for seed in "123"]

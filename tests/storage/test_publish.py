@@ -13,12 +13,14 @@ import transformers
 
 from tests.formats.helpers import assert_same, comparable, fill, loaded, plan, weights, write
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError
+from zeroload.formats.destination import Destination
 from zeroload.storage.publish import Draft
 
 OPERATIONS = ("mkdir", "ftruncate", "fsync", "link", "rename", "replace", "unlink", "rmdir")
 # Four tensors of 140 bytes make one file, two shards or four.
 KINDS = [(format, size) for format in ("safetensors", "torch") for size in (1000, 280, 140)]
 OLD, NEW = weights(1), weights(2)
+pytestmark = pytest.mark.usefixtures("no_waiting_for_the_disk")
 
 
 @contextlib.contextmanager
@@ -43,14 +45,6 @@ def before_each_operation(action):
         for name in OPERATIONS:
             patch.setattr(os, name, watched(getattr(os, name)))
         yield
-
-
-@pytest.fixture(autouse=True)
-def no_waiting_for_the_disk(monkeypatch):
-    def fsync(descriptor):
-        os.fstat(descriptor)
-
-    monkeypatch.setattr(os, "fsync", fsync)
 
 
 def version(path):
@@ -127,7 +121,7 @@ def test_a_first_save_is_absent_or_whole_with_its_config(tmp_path):
 
 def test_a_draft_that_is_not_published_leaves_nothing(tmp_path):
     with Draft(plan(tmp_path / "a" / "b", NEW, max_shard_size=280)) as draft:
-        assert len(os.listdir(draft.folder)) == 3
+        assert len(list(draft.folder.glob("model*"))) == 3
     assert not os.listdir(tmp_path)
 
 
@@ -166,11 +160,11 @@ def test_a_second_job_overtakes_the_first_at_any_point(tmp_path):
             if next(calls) == moment:
                 write(folder, third, max_shard_size=280)
 
-        with Draft(planned) as draft:
+        with Destination(folder).draft(planned) as draft:
             try:
                 with before_each_operation(overtake):
                     fill(planned, draft.folder, NEW, writers=1)
-                    draft.publish({})
+                    Destination(folder).publish(draft, planned, {}, [])
             except CheckpointError as error:
                 assert "another job" in str(error)
         overtaken = next(calls) > moment

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load
 
 import zeroload
-from tests.formats.helpers import assert_same, comparable, noise, plan, raw, weights, write
+from tests.formats.helpers import IDENTITY, assert_same, comparable, noise, plan, raw, weights, write
 from tests.support import stores
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError, cli
 from zeroload.formats import layout, uploading
@@ -241,7 +241,9 @@ def test_destinations_that_are_refused(bucket, tmp_path, monkeypatch):
         zeroload.convert(NEW, bucket.put("file", b"mine"))
     with pytest.raises(CheckpointError, match="NoSuchBucket"):
         zeroload.convert(NEW, f"{bucket.url}-misspelt/w.bin")
-    huge = layout.plan(f"{bucket.url}/w.bin", [layout.Entry(("w",), (5 << 40,), "uint8")], {}, None, "5GB")
+    huge = layout.plan(
+        f"{bucket.url}/w.bin", [layout.Entry(("w",), (5 << 40,), "uint8")], layout.Extras(), None, "5GB", IDENTITY
+    )
     with pytest.raises(UnsupportedError, match="5 TiB"), StoreDraft(huge, b""):
         pass
     assert (bucket.names(), list(tmp_path.iterdir())) == (["file"], [])
@@ -260,7 +262,11 @@ def test_memory_is_bounded_whatever_the_order_within_a_round(name, monkeypatch):
     monkeypatch.setattr(uploading, "ROUND_BYTES", 1 << 18)
     sizes = [3, 30_001] * 100 + [3_000_001]
     entries = [layout.Entry((f"w{at}",), (size,), ["float32", "int16"][at % 3 == 1]) for at, size in enumerate(sizes)]
-    planned, zeros, sent = layout.plan(name, entries, {}, None, "5GB"), memoryview(bytes(40_000)), []
+    planned, zeros, sent = (
+        layout.plan(name, entries, layout.Extras(), None, "5GB", IDENTITY),
+        memoryview(bytes(40_000)),
+        [],
+    )
     file = uploading._Filling(planned.files[0], planned, None)
     tracemalloc.start()
     try:

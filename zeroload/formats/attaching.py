@@ -1,24 +1,49 @@
-"""Joining the weights of a resumable save with the training state that they name."""
+"""Joining the files of one save, and never of two: its shards, and the training state that its weights name."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from zeroload.errors import CheckpointError
+from zeroload.errors import CheckpointError, shorten
 from zeroload.formats import safetensors_file
 from zeroload.formats.refined import refined
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.training import MASTERS, RECORD_NAME, VERSION, Training, decode
-from zeroload.storage.local import Files, exists, is_folder
+from zeroload.storage.local import Files, SourceError, exists, is_folder
+
+
+def require_one_save(label: Path, parts: Sequence[Contents]) -> None:
+    """A file that another tool wrote has no identity: it is taken for an edit. Nor has one of version 1."""
+    saves = {part.facts.get("save"): part.label for part in parts if "save" in part.facts or "writer" in part.facts}
+    if len(saves) > 1:
+        raise CheckpointError(
+            f"{label} mixes the files of different saves: {shorten(saves.values(), ' and ')}. "
+            "Copy one save's files again, or use another tag."
+        )
+
+
+def _fail(error: Exception) -> NoReturn:
+    raise error
 
 
 def attach(files: Files, folder: Path, contents: Contents) -> None:
     """Give the weights of a resumable save their masters, and the way to the rest of their state."""
-    if not is_folder(folder):
-        contents.notes.append(f"{folder} is gone, so {contents.label} has no masters and can't be resumed.")
+    try:
+        if not exists(folder / RECORD_NAME) and not is_folder(folder):
+            contents.notes.append(f"{folder} is gone, so {contents.label} has no masters and can't be resumed.")
+            return
+        record, listed = decode(files.open(folder / RECORD_NAME))
+    except SourceError as error:
+        if not getattr(error.__cause__, "is_denial", False):
+            raise
+        contents.notes.append(
+            f"{contents.label} comes without its masters, as from a link signed for it alone: {error}"
+        )
+        contents.training = functools.partial(_fail, error)
         return
-    record, listed = decode(files.open(folder / RECORD_NAME))
 
     def read(role: str) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
@@ -28,7 +53,9 @@ def attach(files: Files, folder: Path, contents: Contents) -> None:
                     f"{folder / name} is missing. Copy it again, or use another tag. For the weights alone, "
                     f"use zeroload.load{f' after removing {folder}' if role == MASTERS else ''}."
                 )
-            tensors |= safetensors_file.read(files.open(folder / name)).tensors
+            part = safetensors_file.read(files.open(folder / name))
+            require_one_save(folder.parent, [contents, part])
+            tensors |= part.tensors
         return tensors
 
     once = functools.cache(refined)  # Ties stay ties.

@@ -36,6 +36,16 @@ class Extras(NamedTuple):
     versions: Mapping[str, int] = {}
     state_folder: str | None = None
     """Where the training state that belongs to these weights is."""
+    identity: Mapping[str, str] = {}
+    """What `layout.Identity` gives. Every file of a save has this, and the metadata."""
+    metadata: Mapping[str, str] = {}
+    """Other tools' entries in a safetensors header."""
+
+
+def identity_in(values: object) -> dict[str, str]:
+    """From the JSON of a file that we wrote."""
+    pairs = values.items() if isinstance(values, dict) else ()
+    return {key: value for key, value in pairs if key in ("save", "after") and isinstance(value, str)}
 
 
 class Frame(NamedTuple):

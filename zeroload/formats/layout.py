@@ -17,13 +17,21 @@ from zeroload.errors import UnsupportedError, shorten
 from zeroload.formats import limits, plain, safetensors_file, torch_frame, training
 from zeroload.formats.frame import Entry, Extras, Frame
 from zeroload.formats.training import Training
-from zeroload.storage.folder import ADAPTER_NAME, INDEX_SUFFIX, WEIGHTS_NAME, format_of, shard_name
+from zeroload.storage.folder import ADAPTER_NAME, INDEX_SUFFIX, STATE_PREFIX, WEIGHTS_NAME, format_of, shard_name
 from zeroload.storage.urls import locate
 
-__all__ = ["Entry", "Layout", "plan"]
+__all__ = ["Entry", "Extras", "Identity", "Layout", "plan"]
 
 _FRAMES = {"safetensors": safetensors_file.frame, "torch": torch_frame.frame}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([KMGT])(I?))?B?\s*", re.IGNORECASE)
+
+
+class Identity(NamedTuple):
+    """What tells one save's files from another's. A lone file gets none, so equal weights give equal files."""
+
+    save: str
+    after: str | None = None
+    """The stamp of the tag that `latest` names in the same folder, to show that this save is the newer."""
 
 
 class PlannedFile(NamedTuple):
@@ -44,6 +52,15 @@ class Layout:
     """For each entry, its file's name and the position of its first byte."""
     nbytes: int
     """Of all the entries."""
+    weights: tuple[Entry, ...]
+    """The first entries, before the training state's."""
+    extras: Extras
+    step: int | None
+    """That of the training state, if there is any."""
+
+    @property
+    def identity(self) -> str:
+        return self.extras.identity.get("save", "")
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -61,17 +78,14 @@ class Layout:
 def plan(
     destination: Path,
     entries: Sequence[Entry],
-    extra_state: dict[str, Any],
+    extras: Extras,
     format: str | None,
     max_shard_size: int | str,
-    versions: Mapping[str, int] = {},
-    state: tuple[str, Training[Any]] | None = None,
+    identity: Identity,
+    state: Training[Any] | None = None,
     is_adapter: bool = False,
 ) -> Layout:
-    """Lay out `entries`, in order, and frozen `extra_state`. A destination that is one file is never sharded.
-
-    `state` is a new folder's name, and the training state to put there. Its distinct tensors follow `entries`.
-    """
+    """Lay out `entries`, in order, and then the distinct tensors of `state`. One file is never sharded."""
     destination = locate(destination)
     shard_bytes = parse_size(max_shard_size)
     implied = format_of(destination)
@@ -80,31 +94,32 @@ def plan(
     if format and implied and format != implied:
         raise ValueError(f"format={format!r} contradicts the suffix of {destination}. Change one of them.")
     format = format or implied or "safetensors"
-    entries = tuple(entries)
-    _check(entries, extra_state)
+    entries = weights = tuple(entries)
+    _check(entries, extras.extra_state)
 
     groups = [range(len(entries))] if implied or is_adapter else _split(entries, shard_bytes)
     if len(groups) == 1:
         names = [destination.name if implied else (ADAPTER_NAME if is_adapter else WEIGHTS_NAME)[format]]
     else:
         names = [shard_name(format, number + 1, len(groups)) for number in range(len(groups))]
-    extras = Extras(extra_state, versions, state[0] if state else None)
+    known = {"save": identity.save if state or len(groups) > 1 else None, "after": identity.after}
+    in_all = Extras(identity={key: value for key, value in known.items() if value}, metadata=extras.metadata)
+    extras = extras._replace(identity=in_all.identity, state_folder=STATE_PREFIX + identity.save if state else None)
     files = [
-        PlannedFile(
-            name, group, _FRAMES[format](entries[group.start : group.stop], Extras() if group.start else extras)
-        )
+        PlannedFile(name, group, _FRAMES[format](entries[group.start : group.stop], in_all if group.start else extras))
         for name, group in zip(names, groups, strict=True)
     ]
     if len(files) > 1:
-        files.append(_index(format, entries, extra_state, files))
+        files.append(_index(format, entries, extras.extra_state, files))
     if state:
         if implied or format != "safetensors":
             raise ValueError(f"A resumable save is a folder of safetensors, so it can't be {destination} as {format}.")
-        entries, state_files = _state_files(*state, entries, shard_bytes)
+        entries, state_files = _state_files(identity.save, state, entries, shard_bytes)
         files = state_files + files
     in_order = sorted(files, key=lambda file: file.entries.start)
     places = tuple((file.name, start) for file in in_order for start in file.frame.starts)
-    return Layout(destination, not implied, format, entries, tuple(files), places, sum(e.nbytes for e in entries))
+    nbytes, step = sum(entry.nbytes for entry in entries), state.record.global_steps if state else None
+    return Layout(destination, not implied, format, entries, tuple(files), places, nbytes, weights, extras, step)
 
 
 def main_dtype(entries: Sequence[Entry]) -> str | None:
@@ -117,15 +132,15 @@ def main_dtype(entries: Sequence[Entry]) -> str | None:
 
 
 def _state_files(
-    folder: str, state: Training[Any], entries: tuple[Entry, ...], shard_bytes: int
+    save: str, state: Training[Any], entries: tuple[Entry, ...], shard_bytes: int
 ) -> tuple[tuple[Entry, ...], list[PlannedFile]]:
-    files, listed = [], {}
+    files, listed, folder = [], {}, STATE_PREFIX + save
     for role, found in itertools.groupby(state.distinct(), lambda one: one[0]):
         own = tuple(Entry(names, tensor.shape, tensor.dtype) for _, names, tensor in found)
         shards = _split(own, shard_bytes)
         listed[role] = [f"{role}{f'-{n + 1:05d}' * (len(shards) > 1)}.safetensors" for n in range(len(shards))]
         for name, shard in zip(listed[role], shards, strict=True):
-            frame = safetensors_file.frame(own[shard.start : shard.stop], Extras())
+            frame = safetensors_file.frame(own[shard.start : shard.stop], Extras(identity={"save": save}))
             indexes = range(len(entries) + shard.start, len(entries) + shard.stop)
             files.append(PlannedFile(f"{folder}/{name}", indexes, frame))
         entries += own
@@ -151,7 +166,7 @@ def parse_size(size: int | str) -> int:
     return nbytes
 
 
-def _check(entries: Sequence[Entry], extra_state: dict[str, Any]) -> None:
+def _check(entries: Sequence[Entry], extra_state: Mapping[str, Any]) -> None:
     names = [*(name for entry in entries for name in entry.names), *extra_state]
     if wrong := [name for name in names if not isinstance(name, str)]:
         raise TypeError(f"Names must be strings, unlike {shorten(map(repr, wrong))}.")
@@ -182,7 +197,7 @@ def _split(entries: Sequence[Entry], shard_bytes: int) -> list[range]:
 
 
 def _index(
-    format: str, entries: Sequence[Entry], extra_state: dict[str, Any], shards: list[PlannedFile]
+    format: str, entries: Sequence[Entry], extra_state: Mapping[str, Any], shards: list[PlannedFile]
 ) -> PlannedFile:
     # It lists what other readers will find in the shards, and in safetensors they see no aliases or extra state.
     everything = format == "torch"

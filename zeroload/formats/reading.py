@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zeroload.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError, shorten
-from zeroload.formats import attaching, distributed, rounding, safetensors_file, tags, torch_file
+from zeroload.formats import attaching, distributed, exports, safetensors_file, tags, torch_file
 from zeroload.formats.sniffing import kind_of
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.training import Training
@@ -17,10 +17,9 @@ from zeroload.formats.zero import checkpoint as zero
 from zeroload.formats.zero import files as zero_files
 from zeroload.formats.zero.states import is_model_state
 from zeroload.formats.zero.training import training_of
-from zeroload.runs import Run
 from zeroload.storage import folder as folders
+from zeroload.storage.folder import DRAFT_PREFIX, SHARD
 from zeroload.storage.local import File, Files, SourceError, exists, for_each, is_folder, list_folder, not_found
-from zeroload.storage.publish import DRAFT_PREFIX, SHARD
 
 # To offer in place of a damaged tag. Each has to be opened.
 _TAGS_OFFERED = 3
@@ -28,7 +27,7 @@ _TAGS_OFFERED = 3
 _TAG_DEPTH = 2
 
 
-def read(path: Path, *, key: str | None = None, tag: str | None = None) -> Contents:
+def read(path: Path, *, key: str | None = None, tag: str | None = None, resuming: bool = False) -> Contents:
     """Describe a file, an index or a folder. `key` picks a dict in a pickle, and `tag` one save of a run."""
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be a string, not {key!r}.")
@@ -37,9 +36,11 @@ def read(path: Path, *, key: str | None = None, tag: str | None = None) -> Conte
     files = Files()
     try:
         if tag is not None:
-            contents = _read_tag(files, path, str(tag), key)
+            contents = _read_tag(files, path, str(tag), key, resuming=resuming)
+        elif is_folder(path):
+            contents = _read_folder(files, path, key, resuming=resuming)
         else:
-            contents = _read_folder(files, path, key) if is_folder(path) else _read_file(files, path, key)
+            contents = _read_file(files, path, key)
     except BaseException:
         files.close()
         raise
@@ -55,29 +56,25 @@ def read_deepspeed(files: Files, folder: Path, names: set[str], key: str | None)
 def read_run(path: Path, tag: str | None = None) -> tuple[Contents, Training[StoredTensor] | None]:
     """Describe a checkpoint to resume from, with its training state if it has any."""
     is_run = is_folder(path)
-    names = list_folder(path) if is_run and tag is None else set()
-    newest = tags.latest(path, names)  # Before any weights beside it, since a run may keep its export there.
-    if newest and any(name.startswith(folders.STATE_PREFIX) for name in names):
-        raise SourceError(
-            f"{path} holds a resumable save, and also tags, of which `latest` names {newest!r}. Remove `latest` to "
-            f"resume from the save, or its {folders.STATE_PREFIX}* folder to resume from the tags."
-        )
+    newest = tags.latest(path, list_folder(path)) if is_run and tag is None else None
     contents = None
     try:
-        contents = read(path, tag=tag or newest)
+        contents = read(path, tag=tag, resuming=True)
         if newest and not contents.training:
-            raise CheckpointError("It holds only weights, which zeroload.load takes.")
+            raise CheckpointError(f"The newest save, {contents.label}, holds only weights, which zeroload.load takes.")
         return contents, contents.training() if contents.training else None
     except CheckpointError as error:
         if contents:
             contents.close()
+        if contents and newest and "tag" not in contents.facts:  # The folder's own weights.
+            raise CheckpointError(f"{error}{_offer_tags(path, None, resumable=True)}") from error
         started = newest or (is_run and tag is not None and tags.list_tags(path))
-        if not started:
+        if not started or isinstance(error, SourceError):
             raise
         raise _damaged_tag(path, str(tag or newest), error, resumable=True) from error
 
 
-def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0) -> Contents:
+def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, resuming: bool = False) -> Contents:
     # A listing made while a save switches the entry point can show neither the old one nor the new.
     for _ in range(2):
         names = list_folder(folder)
@@ -90,15 +87,15 @@ def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0) ->
                 raise SourceError(f"{folder} holds both a resumable save and a DeepSpeed checkpoint. Remove the older.")
             if zero_files.is_tag(names):
                 contents.notes.append(f"Took {name}, and not DeepSpeed's checkpoint, which its model_states.pt picks.")
-            return (
-                _with_masters(files, folder, names, contents, depth) if "latest" in names and key is None else contents
-            )
+            has_tag = key is None and not names.isdisjoint(tags.POINTERS)
+            return _own_or_tag(files, folder, names, contents, depth, resuming) if has_tag else contents
         if zero_files.is_tag(names):
             return read_deepspeed(files, folder, names, key)
         if distributed.METADATA_NAME in names:
             return distributed.read(files, folder, key)
         if tag := tags.latest(folder, names):
-            return _read_latest(files, folder, tag, key, depth)
+            tags.require_one_model(folder, tag, names)
+            return _read_latest(files, folder, tag, key, depth, resuming)
         weights = {name for name in names if name.endswith(folders.WEIGHTS_SUFFIXES)}
         if any(name.startswith(DRAFT_PREFIX) for name in names) and all(map(SHARD.fullmatch, weights)):
             names -= weights  # A first save, whose index has yet to come.
@@ -110,15 +107,15 @@ def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0) ->
     if len(found) > 1:
         raise SourceError(f"{folder} has several tags and no `latest`: {shorten(found)}. Pick one with tag=.")
     if found:
-        return _read_tag(files, folder, found[0], key)
+        return _read_tag(files, folder, found[0], key, resuming=resuming)
     held = sorted(name for name in names if not name.startswith(DRAFT_PREFIX))
     # With a draft, it is a first save that was killed.
-    if len(held) == len(names) and any(name.startswith(folders.STATE_PREFIX) for name in names):
-        raise CheckpointError(f"{folder} has training state, but its weights are gone. Copy them again, or remove it.")
+    if len(held) == len(names) and any(name.startswith(tags.TRACES) for name in names):
+        raise CheckpointError(f"{folder} was a checkpoint, but its weights are gone. Copy them again, or remove it.")
     raise CheckpointNotFoundError(f"There is no checkpoint in {folder}: it holds {shorten(held) or 'nothing'}.")
 
 
-def _read_tag(files: Files, run: Path, tag: str, key: str | None, depth: int = 0) -> Contents:
+def _read_tag(files: Files, run: Path, tag: str, key: str | None, depth: int = 0, resuming: bool = False) -> Contents:
     if not folders.stays_inside(tag):
         raise ValueError(f"tag must be the name of a folder in {run}, not {tag!r}.")
     if not is_folder(run):
@@ -127,59 +124,78 @@ def _read_tag(files: Files, run: Path, tag: str, key: str | None, depth: int = 0
         raise CheckpointNotFoundError(f"{run} has no tag {tag!r}. It has {shorten(tags.list_tags(run)) or 'none'}.")
     if depth == _TAG_DEPTH:
         raise SourceError(f"{run / tag} is a tag within a tag within a tag. Pass the checkpoint's own folder.")
-    contents = _read_folder(files, run / tag, key, depth + 1)
+    contents = _read_folder(files, run / tag, key, depth + 1, resuming)
     contents.facts.setdefault("tag", tag)
     return contents
 
 
-def _read_latest(files: Files, run: Path, tag: str, key: str | None, depth: int) -> Contents:
+def _read_latest(files: Files, run: Path, tag: str, key: str | None, depth: int, resuming: bool) -> Contents:
     try:
-        return _read_tag(files, run, tag, key, depth)
-    except SourceError:
-        raise
+        return _read_tag(files, run, tag, key, depth, resuming)
     except CheckpointError as error:
+        if isinstance(error, SourceError) or (resuming and not depth):  # `read_run` offers the tags that resume.
+            raise
         raise _damaged_tag(run, tag, error, offer=not depth) from error
 
 
 def _damaged_tag(run: Path, tag: str, error: Exception, offer: bool = True, resumable: bool = False) -> CheckpointError:
-    whole = list(itertools.islice(_whole_tags(run, tag, resumable), _TAGS_OFFERED)) if offer else []
-    advice = f" These tags are whole, and tag= picks one: {shorten(whole)}." if whole else ""
     # Never "not found": a run that has lost its newest save must not be taken for one that has yet to start.
+    advice = _offer_tags(run, tag, resumable) if offer else ""
     return CheckpointError(f"The tag {tag!r} of {run} can't be read. {error}{advice}")
 
 
-def _whole_tags(run: Path, but: str, resumable: bool) -> Iterator[str]:
+def _offer_tags(run: Path, but: str | None, resumable: bool) -> str:
+    whole = list(itertools.islice(_whole_tags(run, but, resumable), _TAGS_OFFERED))
+    return f" These tags are whole, and tag= picks one: {shorten(whole)}." if whole else ""
+
+
+def _whole_tags(run: Path, but: str | None, resumable: bool) -> Iterator[str]:
     for tag in tags.list_tags(run):
         if tag != but:
-            with contextlib.suppress(ZeroloadError, ValueError), contextlib.closing(read(run, tag=tag)) as contents:
+            with (
+                contextlib.suppress(ZeroloadError, ValueError),
+                contextlib.closing(read(run, tag=tag, resuming=resumable)) as contents,
+            ):
                 if (contents.training and contents.training()) if resumable else not contents.unreadable:
                     yield tag
 
 
-def _with_masters(files: Files, folder: Path, names: set[str], plain: Contents, depth: int) -> Contents:
-    """A folder can hold a weights file and a DeepSpeed checkpoint. The file wins, as it does for transformers.
+def _own_or_tag(files: Files, folder: Path, names: set[str], own: Contents, depth: int, resuming: bool) -> Contents:
+    """A folder has weights of its own, and `latest` too. No two verbs may take it for different saves.
 
-    But Trainer writes both at once, and its file is then only a rounded or hollow copy, so we take the masters.
+    The weights count if they say that they are the newer, and both count if they are one save. Otherwise only `resume`
+    can choose, since only the tag can be resumed.
     """
+    is_newer = own.facts.get("after", "") == tags.stamp_of_latest(folder, names)
+    if is_newer and (own.training or not resuming):
+        return own
+    # The Trainer writes both at once.
+    is_trainers = folders.TRAINER_STATE_NAME in names and own.facts.get("writer") != "zeroload"
+    tag = None
     try:
         tag = tags.latest(folder, names) or ""
-        if "trainer_state.json" in names and plain.facts.get("writer") != "zeroload":
-            precise = _read_tag(files, folder, tag, None, depth)
-            if not precise.unreadable and all(
-                _is_copy(plain.tensors[n], precise.tensors.get(n)) for n in plain.tensors
-            ):
-                precise.notes.append(f"Took the masters in {precise.label}, of which {plain.label} is a copy.")
-                return precise
-        plain.notes.append(f"Took {plain.label}, and not the checkpoint beside it, which tag={tag!r} picks.")
+        tags.require_one_model(folder, tag, names)
+        other = _read_tag(files, folder, tag, None, depth, resuming)
     except ZeroloadError as error:
-        plain.notes.append(f"Took {plain.label}. The checkpoint beside it can't be read: {error}")
-    return plain
-
-
-def _is_copy(copy: StoredTensor, original: StoredTensor | None) -> bool:
-    if original is None or copy.shape not in (original.shape, (0,)):
-        return False
-    return not {copy.dtype, original.dtype} <= rounding.DTYPES or rounding.agree(original, copy, Run(0, copy.numel))
+        if resuming and not own.training:
+            raise
+        if tag and exists(folder / tag / folders.TAG_MARKER):
+            raise _damaged_tag(folder, tag, error, offer=not depth) from error
+        own.notes.append(f"Took {own.label}. The checkpoint beside it can't be read: {error}")
+        return own
+    choose = f"Pass {own.label} for the first, or tag={tag!r} for the second."
+    likeness = exports.likeness(own, other)
+    if is_trainers and not other.unreadable and (likeness > 0.5 or (resuming and exports.fits(own, other))):
+        return exports.joined(own, other, whole=True)
+    if not own.training and likeness == 1:
+        return exports.joined(own, other, resuming, f"{own.label} and {other.label} differ in some weights. {choose}")
+    if resuming and not own.training and not is_newer:
+        return other
+    is_stripped = not other.unreadable.keys().isdisjoint(own.tensors)  # As when its optimizer's files were deleted.
+    if is_newer or is_trainers or is_stripped:
+        own.notes.append(f"Took {own.label}, and not the checkpoint beside it, which tag={tag!r} picks.")
+        return own
+    raise SourceError(f"{folder} holds two saves: weights of its own, and also tags, which may be newer. {choose}")
 
 
 def _read_zero(checkpoint: zero.ZeroCheckpoint, key: str | None) -> Contents:
@@ -210,6 +226,8 @@ def _read_file(files: Files, path: Path, key: str | None) -> Contents:
         contents = _read_index(files, file, key) if kind == "json" else _read_weights(file, key)
     if kind == "json" or path.name in folders.ALL_POINTS:
         contents.homes = [path.parent]
+        if path.name in folders.ADAPTER_POINTS:
+            contents.facts["adapter"] = True
         if state := contents.facts.pop("training state", None):
             attaching.attach(files, path.parent / state, contents)
     return contents
@@ -242,6 +260,7 @@ def _read_index(files: Files, index: File, key: str | None) -> Contents:
     finally:
         index.require_current()  # A save switches the index before it touches a shard.
 
+    attaching.require_one_save(index.path, list(shards.values()))
     # transformers loads what the index doesn't list too, and our own aliases and extra state are of that kind.
     holders = dict(weight_map)
     for shard, part in shards.items():
@@ -269,11 +288,11 @@ def _read_index(files: Files, index: File, key: str | None) -> Contents:
         contents.notes += part.notes
         contents.checks += part.checks
         contents.versions |= part.versions
+        contents.metadata |= part.metadata
     formats = sorted({part.facts["format"] for part in shards.values()})
     contents.facts = {"format": " and ".join(formats), "shards": len(shards)}
-    contents.facts |= {
-        key: part.facts[key] for part in shards.values() for key in ["training state"] if key in part.facts
-    }
+    shared = ("training state", "save", "after")
+    contents.facts |= {key: part.facts[key] for part in shards.values() for key in shared if key in part.facts}
     if shards and all("writer" in part.facts for part in shards.values()):
         contents.facts["writer"] = "zeroload"
     return contents

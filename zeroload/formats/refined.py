@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from zeroload import dtypes
+from zeroload.errors import CheckpointError
 from zeroload.formats import numbers
 from zeroload.formats.stored import StoredTensor
 from zeroload.runs import Run
@@ -14,9 +15,10 @@ _BLOCK_ELEMENTS = 1 << 16
 class Refined(StoredTensor):
     """Each element is the master's where that rounds to the weight, and else the weight's."""
 
-    def __init__(self, weight: StoredTensor, master: StoredTensor) -> None:
+    def __init__(self, weight: StoredTensor, master: StoredTensor, objection: str | None = None) -> None:
+        """With an `objection`, an element that differs raises it."""
         super().__init__(weight.shape, "float64" if master.dtype == "float64" else "float32")
-        self.weight, self.master = weight, master
+        self.weight, self.master, self._objection = weight, master, objection
 
     @property
     def reads_ahead(self) -> bool:
@@ -38,6 +40,8 @@ class Refined(StoredTensor):
             assert weights is not None
             stale = (numbers.rounded(masters, dtype) != weights) | numpy.isnan(masters)
             if stale.any():
+                if self._objection and not numpy.isnan(weights[stale]).all():
+                    raise CheckpointError(self._objection)
                 numpy.copyto(masters, weights, where=stale)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from zeroload.dtypes import ITEMSIZE
 from zeroload.errors import CheckpointError, UnsupportedError
 from zeroload.formats import limits, plain
-from zeroload.formats.frame import Entry, Extras, Frame
+from zeroload.formats.frame import Entry, Extras, Frame, identity_in
 from zeroload.formats.stored import Contents
 from zeroload.formats.unpickling import as_key
 from zeroload.formats.views import Storage, View
@@ -76,8 +76,10 @@ def read(file: File) -> Contents:
         if view.nbytes != end - begin:
             raise _damaged(file, f"{name!r} has {end - begin:,} bytes, and its shape needs {view.nbytes:,}")
     _check_extents(file, extents, 8 + length)
-    if isinstance(metadata, dict) and "zeroload" in metadata:
-        _add_metadata(file, contents, metadata["zeroload"])
+    if isinstance(metadata, dict):
+        if "zeroload" in metadata:
+            _add_metadata(file, contents, metadata.pop("zeroload"))
+        contents.metadata = {key: value for key, value in metadata.items() if isinstance(value, str)}
     return contents
 
 
@@ -115,9 +117,9 @@ def _metadata(entries: Sequence[Entry], extras: Extras) -> dict[str, str]:
     ties = {alias: entry.names[0] for entry in entries for alias in entry.names[1:]}
     extra = {name: plain.to_json(value) for name, value in extras.extra_state.items()}
     ours = {"version": _VERSION, "ties": ties, "extra_state": extra}
-    optional = {"module_versions": extras.versions, "training_state": extras.state_folder}
+    optional = {"module_versions": extras.versions, "training_state": extras.state_folder, **extras.identity}
     ours |= {key: value for key, value in optional.items() if value}
-    return {"format": "pt", "zeroload": json.dumps(ours, separators=(",", ":"))}
+    return {"format": "pt", **extras.metadata, "zeroload": json.dumps(ours, separators=(",", ":"))}
 
 
 def _add_metadata(file: File, contents: Contents, text: object) -> None:
@@ -135,7 +137,7 @@ def _add_metadata(file: File, contents: Contents, text: object) -> None:
             versions, state = optional.get("module_versions", {}), optional.get("training_state")
         case _:
             raise _damaged(file, "its zeroload metadata is malformed")
-    contents.facts["writer"] = "zeroload"
+    contents.facts |= {"writer": "zeroload", **identity_in(optional)}
     if not isinstance(versions, dict) or not all(map(limits.is_count, versions.values())):
         raise _damaged(file, "its modules' versions are malformed")
     contents.versions = versions

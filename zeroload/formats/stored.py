@@ -88,6 +88,8 @@ class Contents:
     """Names whose values are the parameters' own, and not what the modules' state-dict hooks make of them."""
     training: Callable[[], Training[StoredTensor]] | None = None
     """Describes the optimizer's state and the run's progress, if there are any."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """Other tools' entries in a safetensors header."""
     homes: list[Path] = field(default_factory=list)
     """The folders whose config and tokenizer files belong to these weights. Later ones win."""
 
@@ -97,6 +99,10 @@ class Contents:
         for name, tensor in self.tensors.items():
             names.setdefault(tensor, []).append(name)
         return names
+
+    def is_adapter(self) -> bool:
+        """Whether it holds a PEFT adapter's tensors, alone or with others."""
+        return "adapter" in self.facts or any(".lora_A." in name for name in self.tensors)
 
     def hollow(self) -> list[str]:
         """The names that look like ZeRO-3's placeholders. Only a model could say for sure: some tensors are empty."""

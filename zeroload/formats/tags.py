@@ -3,25 +3,53 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
+import hashlib
 import itertools
 import re
 from pathlib import Path
 
-from zeroload.errors import CheckpointError
+from zeroload.errors import CheckpointError, shorten
 from zeroload.formats.zero.files import is_tag
-from zeroload.storage.folder import ENTRY_POINTS, stays_inside
-from zeroload.storage.local import File, for_each, is_folder, list_folder
+from zeroload.storage import folder as folders
+from zeroload.storage.folder import stays_inside
+from zeroload.storage.local import File, SourceError, for_each, is_file, is_folder, list_folder
 from zeroload.storage.urls import as_url
 
 # `ds_to_universal` writes the second.
-_POINTERS = ("latest", "latest_universal")
+POINTERS = ("latest", "latest_universal")
 _POINTER_BYTES = 4096
+# Accelerate saves each of its models under such a tag, so `latest` names the last model and not the last step.
+_ONE_OF_SEVERAL_MODELS = re.compile(r"pytorch_model(_\d+)?")
+_SIGNS = (*folders.ALL_POINTS, *POINTERS, ".metadata")
+# These show that a run has got this far, though the weights are gone.
+TRACES = (folders.TAG_MARKER, folders.TRAINER_STATE_NAME, folders.STATE_PREFIX)
 
 
 def latest(folder: Path, names: set[str]) -> str | None:
     """The tag that the folder points to, if it points to one. That tag may be gone."""
-    tags = [name if is_folder(folder / name) else _read_pointer(folder / name) for name in _POINTERS if name in names]
+    tags = [name if is_folder(folder / name) else _read_pointer(folder / name) for name in POINTERS if name in names]
     return next((tag for tag in tags if is_folder(folder / tag)), tags[0] if tags else None)
+
+
+def require_one_model(folder: Path, tag: str, names: set[str]) -> None:
+    models = sorted(name for name in names if _ONE_OF_SEVERAL_MODELS.fullmatch(name))
+    if tag in models and len(models) > 1:
+        raise SourceError(
+            f"{folder} holds several models, as Accelerate saves them: {shorten(models)}. Pick one with tag=."
+        )
+
+
+def stamp_of_latest(folder: Path, names: set[str]) -> str | None:
+    """It changes whenever a tag is saved. For a tag of ours, it is the same in a copy of the run."""
+    with contextlib.suppress(CheckpointError):
+        if tag := latest(folder, names):
+            marker = folder / tag / folders.TAG_MARKER
+            is_ours = is_file(marker)
+            with contextlib.closing(File(marker if is_ours else folder / min(names.intersection(POINTERS)))) as file:
+                facts = file.read(0, min(file.size, _POINTER_BYTES)) if is_ours else file.version[1:]
+            return hashlib.sha256(repr((tag, facts)).encode()).hexdigest()[:16]
+    return None
 
 
 def list_tags(folder: Path) -> list[str]:
@@ -34,7 +62,10 @@ def list_tags(folder: Path) -> list[str]:
             if as_url(folder):  # A store that fails must not make a run look empty.
                 raise
             return False
-        return is_tag(inside) or any(entry in inside for entry in (*ENTRY_POINTS, *_POINTERS))
+        if is_tag(inside) or not inside.isdisjoint(_SIGNS):
+            return True
+        is_unfinished = any(name.startswith(folders.DRAFT_PREFIX) for name in inside)
+        return not is_unfinished and any(name.startswith(TRACES) for name in inside)
 
     names = [name for name in list_folder(folder) if not name.startswith(".")]
     tags = itertools.compress(names, for_each(folder, looks_like_one, names))

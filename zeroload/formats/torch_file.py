@@ -6,6 +6,7 @@ version, system, the object, the storages' keys), and then each storage's elemen
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from typing import Any
 from zeroload.dtypes import ITEMSIZE
 from zeroload.errors import CheckpointError, UnsupportedError
 from zeroload.formats import archive, limits, nested
+from zeroload.formats.frame import identity_in
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.unpickling import BadPickle, Global, Opaque, ShortPickle, Unpickler
 from zeroload.formats.views import Signed, Storage, View, is_row_major, span
+from zeroload.storage.folder import parse_json
 from zeroload.storage.local import File
 
 STORAGE_CLASSES = {
@@ -39,8 +42,9 @@ _STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {
     **dict.fromkeys(["QInt8Storage", "QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"], "uint8"),
     "QInt32Storage": "int32",
 }
-# An empty member of the archives that we write. torch ignores it.
+# A member of the archives that we write, with the save's identity if it has one. torch ignores it.
 OUR_MARK = ".data/zeroload"
+_MARK_BYTES = 4096
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 # The legacy format doesn't say how long its pickles are, so we read this much, and more if they go on.
 _FIRST_READ_BYTES = 128 << 10
@@ -241,7 +245,11 @@ def _parse_zip(file: File) -> TorchFile:
         if found.nbytes != typed.storage.nbytes:
             raise zipped.damaged(f"its storage {key!r} has {found.nbytes:,} bytes, and not {typed.storage.nbytes:,}")
         typed.storage.source, typed.storage.start = found.source, found.start
-    facts = {"format": "torch", "writer": "zeroload"} if root + OUR_MARK in zipped.members else {"format": "torch"}
+    facts = {"format": "torch"}
+    if root + OUR_MARK in zipped.members:
+        facts["writer"] = "zeroload"
+        with contextlib.suppress(ValueError):
+            facts |= identity_in(parse_json(zipped.read(root + OUR_MARK, _MARK_BYTES)))
     return TorchFile(file, tree, facts, lambda: archive.Archive(file).check())  # Keeping its directory costs memory.
 
 

@@ -6,6 +6,7 @@ It is a zip64 archive of stored members: the pickle, then one storage for each e
 
 from __future__ import annotations
 
+import json
 import math
 import pickle
 import struct
@@ -50,7 +51,8 @@ def frame(entries: Sequence[Entry], extras: Extras) -> Frame:
         members.append(_Member(path, header, start + -start % _ALIGNMENT, nbytes, data))
 
     small = {"data.pkl": pickler.state_dict(entries, extras), "byteorder": b"little", "version": b"3\n"}
-    for name, data in (small | {OUR_MARK: b""} | pickler.storages).items():
+    mark = json.dumps(extras.identity).encode() if extras.identity else b""
+    for name, data in (small | {OUR_MARK: mark} | pickler.storages).items():
         add(name, len(data), data)
     for index, entry in enumerate(entries):
         add(f"data/{index}", entry.nbytes)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from zeroload.cluster.team import Team
 from zeroload.errors import CheckpointError
-from zeroload.storage import local
-from zeroload.storage.publish import DRAFT_PREFIX, sync
+from zeroload.formats import survey
+from zeroload.storage import drafts, local, ownership
+from zeroload.storage import folder as folders
+from zeroload.storage.publish import sync
 
-_PREFIX = f"{DRAFT_PREFIX}trainer-"
 # Made by rank 0, so a host that doesn't see it has a disk of its own; and gone if another job has taken over.
 _MARKER = "rank0"
 _REPLACED = "replaced-"
-_TRAINER_STATE = "trainer_state.json"
+# What the stock Trainer leaves for DeepSpeed. Beside the new weights it would be taken for their masters.
+_OF_DEEPSPEED = re.compile(r"latest|global_step\d+|zero_to_fp32\.py")
 
 
 class CheckpointDraft:
@@ -27,7 +31,9 @@ class CheckpointDraft:
         self.has_our_state = self.wants_state = with_state
         """Whether zeroload saves the optimizer's state, and whether it has yet to."""
         with team.assembled():
-            self._home = destination.with_name(_PREFIX + team.share("naming the draft", os.urandom(8).hex()))
+            self._home = destination.with_name(
+                drafts.TRAINER_PREFIX + team.share("naming the draft", os.urandom(8).hex())
+            )
             self.folder = self._home / destination.name
             if team.rank == 0:
                 self._clear_other_drafts()
@@ -51,10 +57,7 @@ class CheckpointDraft:
             for path in [*self.folder.iterdir(), self.folder]:
                 sync(path)
             if os.path.lexists(self.destination):
-                # Unless it is an older checkpoint, it holds what a subclass has written there during this save.
-                for path in () if (self.destination / _TRAINER_STATE).exists() else self.destination.iterdir():
-                    if not os.path.lexists(self.folder / path.name):
-                        os.rename(path, self.folder / path.name)
+                _link_the_rest(self.destination, self.folder, (self.destination / folders.TRAINER_STATE_NAME).exists())
                 os.rename(self.destination, self._home / (_REPLACED + self.destination.name))
             os.rename(self.folder, self.destination)
             sync(self.destination.parent)
@@ -62,11 +65,47 @@ class CheckpointDraft:
         team.meet("publishing the checkpoint")
 
     def _clear_other_drafts(self) -> None:
-        for draft in list(self.destination.parent.glob(f"{_PREFIX}*")):
+        for draft in list(self.destination.parent.glob(f"{drafts.TRAINER_PREFIX}*")):
             for old in draft.glob(f"{_REPLACED}*"):  # A kill between two renames leaves the only copy here.
                 place = draft.with_name(old.name.removeprefix(_REPLACED))
-                if (old / _TRAINER_STATE).exists() and not os.path.lexists(place):
+                if not os.path.lexists(place):
                     os.rename(old, place)
             if draft != self._home:
                 (draft / _MARKER).unlink(missing_ok=True)  # First, in case its owner is alive.
                 shutil.rmtree(draft, ignore_errors=True)
+
+
+def _link_the_rest(old: Path, new: Path, is_older: bool) -> None:
+    """The stock Trainer writes over an older checkpoint of the same step, and leaves all other files. So do we.
+
+    Unless `is_older`, the folder has only what a subclass wrote there during this save. Files are linked and not
+    renamed, so that the old folder is whole until the new one has its name.
+    """
+    names, written = local.list_folder(old), local.list_folder(new)
+    gone: set[str] = set()
+    for entries in (folders.ENTRY_POINTS, folders.ADAPTER_POINTS):
+        if is_older and written.intersection(entries):
+            found = [replace(one.save, is_in_the_way=True) for one in survey.saves_in(old, names)]
+            found = [save for save in found if save.files[0] in entries]
+            gone.update(name for save in ownership.decide(found, [], overwrite=True).removed for name in save.files)
+            gone.update(filter(_OF_DEEPSPEED.fullmatch, names))
+
+    def carry(name: str) -> None:
+        source, target = old / name, new / name
+        if name in gone or drafts.is_draft(name):
+            return
+        if source.is_symlink() or not source.is_dir():
+            if not os.path.lexists(target):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(source, target, follow_symlinks=False)
+                except OSError:  # Some filesystems have no hard links.
+                    shutil.copy2(source, target, follow_symlinks=False)
+        elif target.is_dir():
+            _link_the_rest(source, target, is_older)
+        else:
+            for child in os.listdir(source):
+                carry(f"{name}/{child}")
+
+    for name in names:
+        carry(name)

@@ -16,7 +16,7 @@ from zeroload.errors import CheckpointError
 from zeroload.hf.adapter_configs import CONFIG_NAME
 from zeroload.patching import replaced, wrapped
 from zeroload.storage import folder as folders
-from zeroload.storage.publish import DRAFT_PREFIX
+from zeroload.storage.folder import DRAFT_PREFIX
 
 _SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
 

@@ -21,8 +21,7 @@ from zeroload.hf import adapters
 from zeroload.live import engines, partitions
 from zeroload.live.model import LiveModel
 from zeroload.patching import replaced
-from zeroload.storage.folder import ADAPTER_NAME
-from zeroload.storage.publish import DRAFT_PREFIX
+from zeroload.storage.folder import ADAPTER_NAME, DRAFT_PREFIX
 
 RUN_FOLDER = "resumable"
 """Where a checkpoint has the whole model and its training state, if a subclass chose what its own folder holds."""

@@ -23,11 +23,17 @@ ALL_POINTS = ENTRY_POINTS + ADAPTER_POINTS
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _SUFFIX_FORMATS = {".safetensors": "safetensors", ".bin": "torch", ".pt": "torch", ".pth": "torch"}
 CONFIG_NAME = "config.json"
+ADAPTER_CONFIG_NAME = "adapter_config.json"
+TRAINER_STATE_NAME = "trainer_state.json"
 STATE_PREFIX = "training-state-"
+DRAFT_PREFIX = ".zeroload-draft-"
+TAG_MARKER = ".zeroload-tag"
+SHARD = re.compile(r"(interim-[0-9a-f]+-)?(model-\d{5,}-of-\d{5,}\.safetensors|pytorch_model-\d{5,}-of-\d{5,}\.bin)")
 DTYPE_KEYS = ("dtype", "torch_dtype")  # The second, before transformers 4.56.
 # What goes along with a model's weights, as glob patterns.
 SIDE_FILES = (
     CONFIG_NAME,
+    ADAPTER_CONFIG_NAME,
     "generation_config.json",
     "*processor_config.json",
     "tokenizer*.json",
@@ -61,6 +67,11 @@ def format_of(destination: Path) -> str | None:
 def shard_name(format: str, number: int, count: int) -> str:
     stem, suffix = WEIGHTS_NAME[format].split(".")
     return f"{stem}-{number:05d}-of-{count:05d}.{suffix}"
+
+
+def is_weights_or_state(name: str) -> bool:
+    """Whether it is one of the names that a save of a folder gives to its tensors' files and their index."""
+    return name in ALL_POINTS or name.startswith(STATE_PREFIX) or bool(SHARD.fullmatch(name))
 
 
 def entry_point(folder: Path, names: Container[str]) -> str | None:

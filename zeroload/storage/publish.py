@@ -6,6 +6,7 @@ names that the new ones need, the new checkpoint first goes live under interim n
 
 No lock is needed. A new save removes every other draft for its destination, dead or alive, and each change to the
 destination is a rename into or out of the draft. So a save that was overtaken can change nothing more, and fails.
+Which old files go is for `ownership` to say. Only files are renamed, since some mounts can't rename a folder.
 """
 
 from __future__ import annotations
@@ -14,22 +15,23 @@ import contextlib
 import errno
 import json
 import os
-import re
 import shutil
-import zlib
+import stat
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from zeroload.errors import CheckpointError, UnsupportedError
+from zeroload.storage import drafts
 from zeroload.storage import folder as folders
-from zeroload.storage.local import File, is_folder
+from zeroload.storage.local import is_folder
 from zeroload.storage.urls import as_url
 
 D = TypeVar("D", bound="Draft")
 
-DRAFT_PREFIX = ".zeroload-draft-"
-SHARD = re.compile(r"(interim-[0-9a-f]+-)?(model-\d{5,}-of-\d{5,}\.safetensors|pytorch_model-\d{5,}-of-\d{5,}\.bin)")
+JOURNAL_NAME = ".journal"
+# What a mounted bucket answers when a file is opened again, cut to size or renamed.
+_NOT_A_DISK = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 
 
 class Target(Protocol):
@@ -55,6 +57,11 @@ def cannot_write(path: Path, error: OSError, outcome: str = "The old checkpoint 
         )
     elif as_url(path):
         cause = str(error)
+    elif error.errno in _NOT_A_DISK:
+        cause = (
+            f"{error.strerror}. A save must reopen and rename its files, which a bucket that is mounted as a folder, "
+            "as by mountpoint-s3, may not allow. Save to the bucket's s3:// URL, or to a disk"
+        )
     else:
         cause = f"{error.strerror or error}. Check the free space, quota and permissions there, or save elsewhere"
     return CheckpointError(f"Can't write {path}: {cause}. {outcome}")
@@ -67,19 +74,23 @@ class Draft:
 
     def __init__(self, layout: Target, advanced: Callable[[], None] = lambda: None) -> None:
         """`advanced` is called as publishing gets on."""
-        self._layout, self._advanced = layout, advanced
-        destination = layout.destination.absolute()
+        self._layout, self.advanced = layout, advanced
+        destination = layout.destination if as_url(layout.destination) else layout.destination.absolute()
         self._home = destination if layout.is_folder else destination.parent
-        # Saves of different files into one folder must leave each other's drafts alone.
-        place = 0 if layout.is_folder else zlib.crc32(os.fsencode(destination.name))
-        self._prefix = f"{DRAFT_PREFIX}{place:08x}-"
+        self._prefix = drafts.prefix(None if layout.is_folder else destination.name)
+        self.folder = self._home / drafts.new_name(None if layout.is_folder else destination.name)
         self._token = os.urandom(8).hex()
-        self.folder = self._home / (self._prefix + self._token)
+        self.inherited: list[bytes] = []
+        """The journals of the saves that this one has ended."""
+        self.interim: dict[str, str] = {}
+        """The names under which the shards first go live, if the old ones have their own."""
 
     def __enter__(self: D) -> D:
+        drafts.in_use.add(self.folder.name)
         try:
             self._check_destination()
             self._make_files()
+            self._choose_interim_names()
         except BaseException as error:
             self.__exit__()
             if isinstance(error, OSError):
@@ -88,36 +99,78 @@ class Draft:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-        for path in self._made:
-            with contextlib.suppress(OSError):
-                os.rmdir(path)  # Only if it is empty, so only if nothing was published.
+        drafts.in_use.discard(self.folder.name)
+        self._remove_draft()
 
-    def publish(self, side_files: Mapping[str, bytes]) -> None:
-        """Make the sealed draft the checkpoint. Only a folder can have `side_files`, such as its config."""
+    def discard(self, names: Sequence[str]) -> None:
+        """Remove files that no checkpoint uses."""
+        try:
+            self._move_out(names)
+            self._free(names)
+        except OSError as error:
+            raise cannot_write(self._layout.destination, error) from error
+
+    def publish(self, side_files: Mapping[str, bytes], removed: Sequence[str] = (), journal: bytes = b"") -> None:
+        """Make the sealed draft the checkpoint. Only a folder can have `side_files`, such as its config.
+
+        `removed` are the old checkpoint's files. A later save gets `journal` if this one is killed.
+        """
         for name in side_files:
             if not self._layout.is_folder or name != os.path.basename(name) or name in self._layout.sizes:
                 raise ValueError(f"{name!r} can't be a side file of {self._layout.destination}.")
+        outcome = "The old checkpoint is untouched."
         try:
+            self._prepare(side_files, journal)
+            outcome = "It holds the whole old weights or the whole new ones."
             if self._layout.is_folder:
-                self._publish_folder(side_files)
+                self._publish_folder(side_files, removed)
             else:
                 self._move_in(self._layout.sizes)
+                self._move_out([name for name in removed if name not in self._layout.sizes])
             for path in self._made:
                 sync(path.parent)
         except OSError as error:
-            outcome = "It holds the whole old weights or the whole new ones."
             raise cannot_write(self._layout.destination, error, outcome) from error
 
     def _make_files(self) -> None:
         self._made = [path for path in (self._home, *self._home.parents) if not os.path.lexists(path)]
         os.makedirs(self.folder)
+        # On a mount that can't do all that a save needs, this fails before any time is spent.
+        (self.folder / "probe").touch()
+        os.close(os.open(self.folder / "probe", os.O_WRONLY))
+        os.rename(self.folder / "probe", self.folder / JOURNAL_NAME)
         self._clear_other_drafts()
         for name, size in self._layout.sizes.items():
             if os.path.dirname(name):
                 os.makedirs((self.folder / name).parent, exist_ok=True)
             with open(self.folder / name, "xb") as file:
+                self._copy_mode(name, stat.S_IRUSR | stat.S_IWUSR)
                 os.ftruncate(file.fileno(), size)
+
+    def _remove_draft(self) -> None:
+        if self._layout.is_folder and self.folder.exists():  # Else another save has the folder now.
+            remove_empty_state(self._home)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        for path in self._made:
+            with contextlib.suppress(OSError):
+                os.rmdir(path)  # Only if it is empty, so only if nothing was published.
+
+    def _copy_mode(self, name: str, also: int = 0) -> None:
+        """A new file is open to those who could read the one that it replaces, or else the old weights."""
+        like = folders.ALL_POINTS if self._layout.is_folder and name in self._layout.sizes else ()
+        if old := next((self._home / one for one in (name, *like) if os.path.isfile(self._home / one)), None):
+            with contextlib.suppress(OSError):  # Only a member of the group may give a file to it.
+                os.chown(self.folder / name, -1, os.stat(old).st_gid)
+            with contextlib.suppress(OSError):  # Some filesystems have no modes.
+                os.chmod(self.folder / name, os.stat(old).st_mode & 0o777 | also)
+
+    def _prepare(self, side_files: Mapping[str, bytes], journal: bytes) -> None:
+        for name, data in side_files.items():
+            write_synced(self.folder / name, data)
+        for name in (*self._layout.sizes, *side_files):
+            self._copy_mode(name)
+        if self._layout.is_folder:
+            write_synced(self.folder / JOURNAL_NAME, journal, "wb")
 
     def _check_destination(self) -> None:
         destination = self._layout.destination
@@ -140,29 +193,31 @@ class Draft:
     def _clear_other_drafts(self) -> None:
         for name in os.listdir(self._home):
             if name.startswith(self._prefix) and name != self.folder.name:
-                with contextlib.suppress(FileNotFoundError):
-                    os.rename(self._home / name, self.folder / name)  # At once, in case its owner is alive.
-                shutil.rmtree(self.folder / name, ignore_errors=True)
+                other = self._home / name
+                with contextlib.suppress(OSError):
+                    other = other.rename(self.folder / name)  # At once, in case its owner is alive.
+                self.inherited.append(journal_in(other))
+                shutil.rmtree(other, ignore_errors=True)
 
-    def _publish_folder(self, side_files: Mapping[str, bytes]) -> None:
+    def _choose_interim_names(self) -> None:
+        shards = [name for name in list(self._layout.sizes)[:-1] if not os.path.dirname(name)]
+        present = self._present() if shards else set()
+        if present.intersection(folders.ALL_POINTS) and present.intersection(shards):
+            self.interim = {name: f"interim-{self._token}-{name}" for name in shards}
+
+    def _publish_folder(self, side_files: Mapping[str, bytes], removed: Sequence[str]) -> None:
         *shards, entry = (name for name in self._layout.sizes if not os.path.dirname(name))
-        present = self._present()
-        old_entries = self._old_entries(present, entry)
-        old_shards = self._old_shards(present, old_entries)
-        old_state = [name for name in sorted(present) if name.startswith(folders.STATE_PREFIX)]
-        for name, data in side_files.items():
-            self._write(name, data)
+        old_entries = [name for name in folders.ALL_POINTS if name in removed]
         if not old_entries:
-            self._move_in(side_files)  # So that no weights lack their config, and no state its tag's marker.
+            self._move_in(side_files)  # So that no weights lack their config.
         elif folders.CONFIG_NAME in side_files:
             self._drop_config_dtype(side_files[folders.CONFIG_NAME])
-        for subfolder in {os.path.dirname(name) for name in self._layout.sizes} - {""}:
-            self._move_in_subfolder(subfolder)  # Nothing refers to it yet.
+        self._move_in([name for name in self._layout.sizes if os.path.dirname(name)])  # Nothing refers to these yet.
 
         # From the last in a reader's order to the first, so that none that was hidden ever shows.
         other_entries = [name for name in reversed(old_entries) if name != entry]
-        if old_entries and present.intersection(shards):
-            old_shards += self._publish_interim(shards, entry)
+        if self.interim:
+            self._publish_interim(entry)
             self._move_out(other_entries)
             other_entries = []
         self._move_in(shards)
@@ -170,25 +225,11 @@ class Draft:
         self._move_out(other_entries)
         if old_entries:
             self._move_in(side_files)
-        self._move_out(sorted(set(old_shards) - {*shards, entry, *side_files}) + old_state)
+        kept = {*self._layout.sizes, *old_entries, *side_files}
+        self._move_out([name for name in (*removed, *self.interim.values()) if name not in kept])
 
     def _present(self) -> set[str]:
-        return set(os.listdir(self._home))
-
-    def _old_entries(self, present: set[str], entry: str) -> list[str]:
-        rivals = folders.ADAPTER_POINTS if entry in folders.ADAPTER_POINTS else folders.ENTRY_POINTS
-        return [name for name in rivals if name in present and not is_folder(self._home / name)]
-
-    def _old_shards(self, present: set[str], old_entries: list[str]) -> list[str]:
-        names = {name for name in present if SHARD.fullmatch(name)}
-        for entry in old_entries:
-            if entry.endswith(folders.INDEX_SUFFIX):
-                with contextlib.suppress(CheckpointError):  # A damaged index must not stop its own replacement.
-                    listed = folders.read_index(File(self._home / entry)).values()
-                    names.update(
-                        name for name in present.intersection(listed) if name.endswith(folders.WEIGHTS_SUFFIXES)
-                    )
-        return [name for name in names if name not in old_entries and not is_folder(self._home / name)]
+        return {name for name in os.listdir(self._home) if not is_folder(self._home / name)}
 
     def _drop_config_dtype(self, new_config: bytes) -> None:
         """transformers casts weights to their config's dtype, and the two can't change in one step."""
@@ -197,55 +238,74 @@ class Draft:
         if silent != old and _stated_dtype(json.loads(new_config)) != _stated_dtype(old):
             self._put(folders.CONFIG_NAME, json.dumps(silent, indent=2).encode())
 
-    def _publish_interim(self, shards: list[str], entry: str) -> list[str]:
-        interim = self._interim_names(shards)
-        for name, other in interim.items():
+    def _publish_interim(self, entry: str) -> None:
+        for name, other in self.interim.items():
             try:
                 os.link(self.folder / name, self.folder / other)
             except OSError:  # Some filesystems have no hard links.
-                shutil.copyfile(self.folder / name, self.folder / other)
+                shutil.copy(self.folder / name, self.folder / other)
                 sync(self.folder / other)
-            self._advanced()
-        self._move_in(interim.values())
-        self._put(entry, self._interim_index((self.folder / entry).read_bytes(), interim))
-        return list(interim.values())
+            self.advanced()
+        self._move_in(self.interim.values())
+        self._put(entry, self._interim_index((self.folder / entry).read_bytes()))
 
-    def _interim_names(self, shards: list[str]) -> dict[str, str]:
-        return {name: f"interim-{self._token}-{name}" for name in shards}
-
-    def _interim_index(self, text: bytes, interim: dict[str, str]) -> bytes:
+    def _interim_index(self, text: bytes) -> bytes:
         index = json.loads(text)
-        index["weight_map"] = {name: interim[shard] for name, shard in index["weight_map"].items()}
+        index["weight_map"] = {name: self.interim[shard] for name, shard in index["weight_map"].items()}
         return json.dumps(index).encode()
-
-    def _move_in_subfolder(self, subfolder: str) -> None:
-        sync(self.folder / subfolder)
-        self._move_in([subfolder])
-
-    def _write(self, name: str, data: bytes) -> None:
-        with open(self.folder / name, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
 
     def _put(self, name: str, data: bytes) -> None:
         """Publish a stopgap for a file whose final version waits in the draft."""
-        self._write(f"stopgap-{name}", data)
-        os.replace(self.folder / f"stopgap-{name}", self._home / name)
-        sync(self._home)
+        write_synced(self.folder / f"stopgap-{name}", data)
+        with contextlib.suppress(OSError):
+            shutil.copymode(self.folder / name, self.folder / f"stopgap-{name}")
+        self._move([(self.folder / f"stopgap-{name}", self._home / name)])
 
     def _move_in(self, names: Iterable[str]) -> None:
+        names = list(names)
+        for subfolder in {os.path.dirname(name) for name in names} - {""}:
+            os.mkdir(self._home / subfolder)
         self._move([(self.folder / name, self._home / name) for name in names])
 
     def _move_out(self, names: Iterable[str]) -> None:
-        self._move([(self._home / name, self.folder / f"old-{name}") for name in names])
+        self._move([(self._home / name, self._removed(name)) for name in names])
+
+    def _free(self, names: Iterable[str]) -> None:
+        for name in names:
+            os.unlink(self._removed(name))
+
+    def _removed(self, name: str) -> Path:
+        return self.folder / f"old-{name.replace('/', '-')}"
 
     def _move(self, moves: list[tuple[Path, Path]]) -> None:
         for source, target in moves:
             os.replace(source, target)
-            self._advanced()
-        if moves:
-            sync(self._home)  # So that a power cut can't keep a later step and lose this one.
+            self.advanced()
+        # So that a power cut can't keep a later step and lose this one.
+        changed = {path.parent for move in moves for path in move if not path.is_relative_to(self.folder)}
+        for folder in sorted(changed | {self._home}, reverse=True) if moves else ():
+            sync(folder)
+
+
+def journal_in(draft: Path) -> bytes:
+    try:
+        return (draft / JOURNAL_NAME).read_bytes()
+    except OSError:
+        return b""
+
+
+def write_synced(path: Path, data: bytes, mode: str = "xb") -> None:
+    with open(path, mode) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def remove_empty_state(home: Path) -> None:
+    """The folder stays if a user has put something in it."""
+    for subfolder in home.glob(folders.STATE_PREFIX + "[0-9a-f]" * 12):
+        with contextlib.suppress(OSError):
+            os.rmdir(subfolder)
 
 
 def sync(path: Path) -> None:

@@ -4,24 +4,23 @@ The draft is a multipart upload for each file: no reader sees one until it is co
 at once. They are completed in the order in which a local draft is moved in. If the old shards have the names that the
 new ones need, the new ones are uploaded under interim names, go live, and are then copied inside the store.
 
-A marker in the folder says whose turn it is. A new save aborts the uploads of any other, dead or alive, and removes its
-marker. A save checks for its own before each step, so one that was overtaken fails.
+A marker in the folder says whose turn it is, and holds the journal. A new save aborts the uploads of any other, dead or
+alive, and removes its marker. A save checks for its own before each step, so one that was overtaken fails.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from zeroload.errors import CheckpointError, UnsupportedError
+from zeroload.storage import drafts, local
 from zeroload.storage import folder as folders
-from zeroload.storage import local
-from zeroload.storage.publish import DRAFT_PREFIX, SHARD, Draft, Target
+from zeroload.storage.publish import Draft, Target
 from zeroload.storage.stores import Failure
-from zeroload.storage.urls import Url
+from zeroload.storage.urls import Url, as_path
 
 if TYPE_CHECKING:
     from zeroload.storage.s3 import S3
@@ -50,8 +49,8 @@ def put(url: Url, data: bytes) -> None:
     call("put_object", url, Body=data)
 
 
-def delete(url: Url, with_all_below: bool = False) -> None:
-    url.store.run(_s3(url).delete(url, with_all_below))
+def delete(url: Url) -> None:
+    call("delete_object", url)
 
 
 class Upload(NamedTuple):
@@ -73,34 +72,28 @@ class Upload(NamedTuple):
                 raise
 
 
-def clear_drafts(folder: Url, but: str = "") -> bool:
-    """End the other saves into a folder. Returns whether there were any."""
-    markers = [name for name in folder.listing() if name.startswith(DRAFT_PREFIX) and name != but]
+def journal_in(marker: Url) -> bytes:
+    try:
+        return (file := local.File(as_path(marker))).read(0, file.size)
+    except CheckpointError:
+        return b""
 
-    def is_ours(key: str) -> bool:
-        name = key.removeprefix(folder.prefix)
-        entries = folders.ALL_POINTS
-        return name in entries or name.startswith(folders.STATE_PREFIX) or bool(SHARD.fullmatch(name))
 
+def end_drafts(folder: Url, markers: Sequence[str]) -> None:
+    """End these saves into a folder."""
     if markers:
-        _abort_unfinished(folder, folder.prefix, is_ours)
+        _abort_unfinished(folder, lambda key: folders.is_weights_or_state(key.removeprefix(folder.prefix)))
     for name in markers:
         delete(folder / name)
-    return bool(markers)
 
 
 class StoreDraft(Draft):
     def __init__(self, layout: Target, index: bytes, advanced: Callable[[], None] = lambda: None) -> None:
         """`index` is the text of the last file, if that is an index."""
-        self._layout, self._index, self._advanced = layout, index, advanced
-        self._home = layout.destination if layout.is_folder else layout.destination.parent
-        self._url = cast(Url, self._home)
-        self._token = os.urandom(8).hex()
-        self._marker = self._url / f"{DRAFT_PREFIX}{self._token}"
+        super().__init__(layout, advanced)
+        self._index, self._url, self._marker = index, cast(Url, self._home), cast(Url, self.folder)
         self._is_marked = self._has_remains = False
-        self._names: dict[str, str] = {}
-        self._interim: dict[str, str] = {}
-        self._side_files: dict[str, bytes] = {}
+        self._side_files: Mapping[str, bytes] = {}
         self._unfinished: set[Upload] = set()
         self.uploads: dict[str, Upload] = {}
         """By the name of the file."""
@@ -109,29 +102,26 @@ class StoreDraft(Draft):
 
     def _make_files(self) -> None:
         if self._layout.is_folder:
-            self._take_the_folder()
+            put(self._marker, b"")
+            self._is_marked = True
+            others = [name for name in self._url.listing() if drafts.is_draft(name) and name != self._marker.name]
+            self.inherited = [journal_in(self._url / name) for name in others]
+            end_drafts(self._url, others)
         else:
-            key = (self._url / self._layout.destination.name).key
-            _abort_unfinished(self._url, key, key.__eq__)
+            _abort_unfinished(self._url, (self._url / self._layout.destination.name).key.__eq__)
+
+    def _choose_interim_names(self) -> None:
+        super()._choose_interim_names()
         names = list(self._layout.sizes)
-        uploads = self._each(lambda name: self._begin(self._interim.get(name, name)), names)
+        uploads = self._each(lambda name: self._begin(self.interim.get(name, name)), names)
         self.uploads = dict(zip(names, uploads, strict=True))
 
-    def __exit__(self, *exception: object) -> None:
+    def _remove_draft(self) -> None:
         # If this fails too, the marker stays, and the next save clears up.
         with contextlib.suppress(Failure):
             local.for_each(self._url, lambda upload: upload.abort(self._url), list(self._unfinished))
             if self._is_marked and not self._has_remains:
                 delete(self._marker)
-
-    def _take_the_folder(self) -> None:
-        put(self._marker, b"")
-        self._is_marked = True
-        self._has_remains = clear_drafts(self._url, but=self._marker.name)
-        self._names = dict(self._url.listing())
-        *shards, entry = (name for name in self._layout.sizes if not os.path.dirname(name))
-        if self._old_entries(set(self._names), entry) and self._names.keys() & shards:
-            self._interim = self._interim_names(shards)
 
     def _check_destination(self) -> None:
         destination = self._layout.destination
@@ -144,30 +134,48 @@ class StoreDraft(Draft):
         self._check_config()
 
     def _present(self) -> set[str]:
-        return set(self._names)
+        return set(self._url.listing())
 
-    def _publish_folder(self, side_files: Mapping[str, bytes]) -> None:
+    def _prepare(self, side_files: Mapping[str, bytes], journal: bytes) -> None:
+        """Some stores keep a request's framing as part of its body, so nothing goes live before its size is checked."""
+        self._side_files = side_files
+        self._step(self._check_parts, list(self._layout.sizes))
+        if self._is_marked:
+            put(self._marker, journal)
+            _require_size(self._marker, call("head_object", self._marker)["ContentLength"], len(journal))
+
+    def _check_parts(self, name: str) -> None:
+        upload, size, after = self.uploads[name], 0, 0
+        while True:
+            try:
+                page = call("list_parts", self._url.at(upload.key), UploadId=upload.id, PartNumberMarker=after)
+            except Failure as failure:
+                if _is_withheld(failure):
+                    return
+                raise
+            size += sum(part["Size"] for part in page.get("Parts", ()))
+            if not page.get("IsTruncated"):
+                return _require_size(self._url / name, size, self._layout.sizes[name])
+            after = page["NextPartNumberMarker"]
+
+    def _publish_folder(self, side_files: Mapping[str, bytes], removed: Sequence[str]) -> None:
         self._has_remains = True  # The marker tells readers that shards without an index are a save cut short.
-        super()._publish_folder(side_files)
+        super()._publish_folder(side_files, removed)
         self._has_remains = False
 
-    def _move_in_subfolder(self, subfolder: str) -> None:
-        self._move_in([name for name in self._layout.sizes if os.path.dirname(name) == subfolder])
+    def _publish_interim(self, entry: str) -> None:
+        self._step(lambda name: self._complete(self.uploads[name], self.etags[name]), list(self.interim))
+        self._put(entry, self._interim_index(self._index))
 
-    def _publish_interim(self, shards: list[str], entry: str) -> list[str]:
-        self._step(lambda name: self._complete(self.uploads[name], self.etags[name]), shards)
-        self._put(entry, self._interim_index(self._index, self._interim))
-        return list(self._interim.values())
-
-    def _write(self, name: str, data: bytes) -> None:
-        self._side_files[name] = data
+    def _free(self, names: Iterable[str]) -> None:
+        """`_move_out` has."""
 
     def _put(self, name: str, data: bytes) -> None:
         self._step(lambda name: put(self._url / name, data), [name])
 
     def _move_in(self, names: Iterable[str]) -> None:
         names = list(names)
-        self._copy([name for name in names if name in self._interim])
+        self._copy([name for name in names if name in self.interim])
 
         def move_in(name: str) -> None:
             if name in self._side_files:
@@ -175,11 +183,11 @@ class StoreDraft(Draft):
             else:
                 self._complete(self.uploads[name], self.etags[name])
 
-        self._step(move_in, [name for name in names if name not in self._interim])
+        self._step(move_in, [name for name in names if name not in self.interim])
 
     def _move_out(self, names: Iterable[str]) -> None:
         def remove(name: str) -> None:
-            delete(self._url / name, with_all_below=self._names.get(name) == "folder")
+            delete(self._url / name)
 
         names = list(names)
         entries = [name for name in names if name in folders.ALL_POINTS]
@@ -245,29 +253,30 @@ class StoreDraft(Draft):
         with ThreadPoolExecutor(local.REMOTE_THREADS) as pool:
             for result in pool.map(function, items):
                 results.append(result)
-                self._advanced()
+                self.advanced()
         return results
 
 
-def remove_tag(folder: Url, marker: str) -> None:
-    """Its entry points first, so that no reader takes what a kill leaves. Its marker last, so that a save ends it."""
-    clear_drafts(folder)
-    names = folder.listing()
-    for name in reversed(folders.ALL_POINTS):
-        if names.pop(name, None):
-            delete(folder / name)
-    names.pop(marker, None)
-    local.for_each(folder, lambda name: delete(folder / name, names[name] == "folder"), names)
-    delete(folder / marker)
-
-
-def _abort_unfinished(bucket: Url, prefix: str, is_ours: Callable[[str], bool]) -> None:
+def _abort_unfinished(folder: Url, is_ours: Callable[[str], bool]) -> None:
     try:
-        found = bucket.store.run(_s3(bucket).unfinished(bucket, prefix))
-        local.for_each(bucket, lambda one: Upload(*one).abort(bucket), [one for one in found if is_ours(one[0])])
+        found = folder.store.run(_s3(folder).unfinished(folder, folder.prefix))  # A directory bucket takes no other.
+        local.for_each(folder, lambda one: Upload(*one).abort(folder), [one for one in found if is_ours(one[0])])
     except Failure as failure:
-        if not (failure.is_denial or failure.status == 501):  # Saving needs no right to do this.
+        if not _is_withheld(failure):
             raise
+
+
+def _is_withheld(failure: Failure) -> bool:
+    """Saving needs no right to list uploads or their parts, and some stores can't."""
+    return failure.is_denial or failure.status == 501
+
+
+def _require_size(url: Url, stored: int, sent: int) -> None:
+    if stored != sent:
+        raise Failure(
+            f"the store holds {stored:,} bytes of {url.name}, and was sent {sent:,}. It may not understand checksums "
+            "in uploads: set AWS_REQUEST_CHECKSUM_CALCULATION=when_required"
+        )
 
 
 def _s3(url: Url) -> S3:

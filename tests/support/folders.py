@@ -1,0 +1,50 @@
+"""Looking at what saves leave in a folder, and killing one without a process of its own."""
+
+import itertools
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+from zeroload.storage import drafts
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version-1"
+RESUMABLE = VERSION_1 / "tagged" / "step2"
+_CHANGES = ("mkdir", "ftruncate", "fsync", "link", "rename", "replace", "unlink", "rmdir")
+
+
+class Killed(BaseException):
+    pass
+
+
+def contents_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def tags_in(run):
+    return {path.name for path in run.iterdir() if path.is_dir()}
+
+
+def killed_before(moment, save):
+    """From that operation on, none takes effect, so nothing is cleaned up. Returns whether the save got so far."""
+    calls, dead = itertools.count(), threading.Event()
+
+    def watched(real):
+        def operation(*arguments, **options):
+            if dead.is_set() or next(calls) == moment:
+                dead.set()
+                raise Killed
+            return real(*arguments, **options)
+
+        return operation
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(drafts, "in_use", set())
+        for name in _CHANGES:
+            patch.setattr(os, name, watched(getattr(os, name)))
+        try:
+            save()
+        except Killed:
+            return True
+    return False

@@ -1,0 +1,172 @@
+"""Where a save goes, and all that happens there besides the writing of tensors. `save` and `convert` share it.
+
+What is there is judged twice: before the work starts, and again when the draft is complete, since only then do we know
+whether the new weights are finite, and since the folder may have changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from zeroload.errors import CheckpointError, UnsupportedError
+from zeroload.formats import survey, tags
+from zeroload.formats.history import History
+from zeroload.formats.layout import Identity, Layout
+from zeroload.formats.zero import files as zero_files
+from zeroload.storage import folder as folders
+from zeroload.storage import local, ownership
+from zeroload.storage.drafts import Journal
+from zeroload.storage.ownership import Flaw, Save
+from zeroload.storage.publish import Draft
+from zeroload.storage.uploads import StoreDraft
+from zeroload.storage.urls import as_url, locate
+
+Flaws = Sequence[tuple[Flaw, str]]
+
+
+class Destination:
+    """Making one looks at no file. Its methods are for the one process that publishes."""
+
+    def __init__(
+        self,
+        place: str | os.PathLike[str],
+        tag: str | int | None = None,
+        keep: int | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        if not os.fspath(place).strip():
+            raise ValueError("destination is empty, as from a variable that is not set. For this folder, pass '.'.")
+        run = locate(place)
+        if (url := as_url(run)) and url.scheme != "s3":
+            raise UnsupportedError(
+                f"zeroload only reads from {url.scheme}://, so it can't save to {url}. Use s3:// or a disk."
+            )
+        if keep is not None and (tag is None or type(keep) is not int or keep < 1):
+            raise ValueError(f"keep is how many tags stay, so it needs tag= and must be 1 or more, not {keep!r}.")
+        if type(overwrite) is not bool:
+            raise TypeError(f"overwrite must be True or False, not {overwrite!r}.")
+        self._overwrite, self._run = overwrite, run
+        self._history = None if tag is None else History(run, _checked_tag(run, tag), keep)
+        self.path = run if tag is None else run / str(tag)
+        self._is_folder = folders.format_of(self.path) is None
+        self._home = self.path if self._is_folder else self.path.parent
+        self.notes: list[str] = []
+
+    def new_identity(self) -> Identity:
+        is_read_first = self._is_folder or self.path.name in folders.ALL_POINTS
+        return Identity(os.urandom(6).hex(), tags.stamp_of_latest(self._home, self._names()) if is_read_first else None)
+
+    def check(self, layout: Layout, side_files: Mapping[str, bytes]) -> None:
+        """Raise if the save would be wrong there, or would destroy something."""
+        self._judge(layout, side_files, ())
+
+    @contextlib.contextmanager
+    def draft(self, layout: Layout, advanced: Callable[[], None] = lambda: None) -> Iterator[Draft]:
+        if self._history:
+            self._history.clear_up()
+        index = layout.files[-1].frame.opening
+        with StoreDraft(layout, index, advanced) if as_url(self.path) else Draft(layout, advanced) as draft:
+            left_over = survey.left_over(self._home, map(Journal.decode, draft.inherited))
+            draft.discard([name for save in ownership.decide(left_over, []).removed for name in save.files])
+            yield draft
+
+    def publish(self, draft: Draft, layout: Layout, side_files: Mapping[str, bytes], flaws: Flaws) -> None:
+        new, before, removed = self._judge(layout, side_files, flaws)
+        files: dict[str, int | None] = dict.fromkeys([*removed, *layout.sizes, *draft.interim.values()])
+        if before is None:
+            files |= {name: len(data) for name, data in side_files.items() if name not in self._names()}
+        draft.publish(side_files, removed, Journal([before, layout.identity], files).encode())
+        try:
+            self.notes = self._history.record(new, draft.advanced) if self._history else []
+        except (OSError, CheckpointError) as error:
+            raise CheckpointError(f"{self.path} is saved, but updating {self._run} failed: {error}") from error
+
+    def _judge(
+        self, layout: Layout, side_files: Mapping[str, bytes], flaws: Flaws
+    ) -> tuple[Save, str | None, list[str]]:
+        """The new save, the identity of the weights that are there, and the files that go."""
+        names, watched, entry = self._names(), [name for _, name in flaws], layout.files[-1].name
+        self._refuse_rivals(entry, names)
+        if self._is_folder:
+            found = survey.saves_in(self._home, names, watched)
+            strays = names.intersection(layout.sizes).difference(*(one.save.files for one in found))
+            found += [
+                survey.save_at(self._home / n, (), watched) for n in sorted(strays) if local.is_file(self._home / n)
+            ]
+            before = found[0].identity if names.intersection(folders.ALL_POINTS) and found else None
+        else:
+            found, before = [survey.save_at(self.path, names, watched)] if local.is_file(self.path) else [], None
+        old = [one.save for one in found] + list(self._others_in_the_way(names, side_files, has_weights=bool(found)))
+        new = Save(
+            "the new save",
+            (*layout.sizes, *side_files),
+            {entry.names: entry.shape for entry in layout.weights}
+            | {(name,): None for name in layout.extras.extra_state},
+            survey.metadata_in_words(layout.extras.metadata),
+            layout.step,
+            flaws[0][0] if flaws else Flaw.NONE,
+        )
+        verdict = ownership.decide([replace(save, is_in_the_way=True) for save in old], [new], self._overwrite)
+        if verdict.refusals:
+            where = f" The new weights are not finite in {watched[0]}." if watched else ""
+            raise CheckpointError(
+                f"Saving to {self.path} would destroy what it doesn't replace: {'; '.join(verdict.refusals)}.{where} "
+                "Nothing was changed. Save to another place, or pass overwrite=True to give that up."
+            )
+        return new, before, list(dict.fromkeys(name for save in verdict.removed for name in save.files))
+
+    def _others_in_the_way(self, names: set[str], side_files: Mapping[str, bytes], has_weights: bool) -> Iterator[Save]:
+        """What the save would spoil besides the weights that it replaces."""
+        home, real = self._home, Path(os.path.realpath(self._home))
+        is_checkpoint = {folders.TAG_MARKER, folders.TRAINER_STATE_NAME} & names or zero_files.is_tag(names)
+        if is_checkpoint and os.path.islink(home) and real.name != home.name and has_weights:
+            yield Save(f"the link {home}", besides=(f"the checkpoint {real} (remove the link to save under its name)",))
+        if not self._is_folder and has_weights:
+            is_shard = folders.SHARD.fullmatch(self.path.name) and any(n.endswith(folders.INDEX_SUFFIX) for n in names)
+            if is_shard or home.name.startswith(folders.STATE_PREFIX):
+                yield Save(str(self.path), besides=("a part of a checkpoint of several files",))
+        for name in names.intersection(side_files):
+            if name == folders.CONFIG_NAME and _is_models(json.loads(side_files[name])):
+                if (config := folders.read_config(home)) and not _is_models(config):
+                    yield Save(str(home / name), besides=("settings that are not a model's config",))
+            elif name.endswith(".py") and not has_weights and _bytes_of(home / name) != side_files[name]:
+                yield Save(str(home / name), besides=("other code than the model's file of that name",))
+
+    def _refuse_rivals(self, entry: str, names: set[str]) -> None:
+        """A whole model hides an adapter from `load`, and transformers adds a folder's adapter to the model in it."""
+        is_adapter = entry in folders.ADAPTER_POINTS
+        rivals = folders.ENTRY_POINTS if is_adapter else (*folders.ADAPTER_POINTS, folders.ADAPTER_CONFIG_NAME)
+        is_read_first = self._is_folder or entry in folders.ENTRY_POINTS
+        if is_read_first and (found := [name for name in rivals if name in names and local.is_file(self._home / name)]):
+            raise CheckpointError(
+                f"Readers would still apply {self._home / found[0]}: an adapter needs a folder of its own. "
+                "Nothing was changed. Save to another folder."
+            )
+
+    def _names(self) -> set[str]:
+        return local.list_folder(self._home) if local.is_folder(self._home) else set()
+
+
+def _checked_tag(run: Path, given: str | int) -> str:
+    tag = str(given)
+    reserved = tag.startswith((".", folders.STATE_PREFIX)) or tag == "latest" or tag != tag.strip()
+    if reserved or not folders.stays_inside(tag) or os.path.basename(tag) != tag:
+        raise ValueError(f"tag must be a folder's name, such as 'step100', not {given!r}.")
+    if folders.format_of(run) or folders.format_of(Path(tag)):
+        raise ValueError(f"With tag=, the destination is a folder of folders, but {run / tag} names a file.")
+    return tag
+
+
+def _is_models(config: object) -> bool:
+    """As transformers and diffusers write one."""
+    return isinstance(config, dict) and not config.keys().isdisjoint({"model_type", "architectures", "_class_name"})
+
+
+def _bytes_of(path: Path) -> bytes:
+    with contextlib.closing(local.File(path)) as file:
+        return file.read(0, file.size)
