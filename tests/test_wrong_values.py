@@ -126,6 +126,14 @@ def test_buffers_that_were_changed_on_purpose_stay():
         assert torch.equal(model.model.rotary_emb.inv_freq * 4, true.model.rotary_emb.inv_freq)
 
 
+def test_a_table_that_was_computed_in_bf16_is_no_garbage():
+    config = transformers.GPTJConfig(vocab_size=11, n_embd=16, n_head=2, n_layer=1, rotary_dim=8)
+    with transformers.initialization.no_init_weights():
+        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+    assert zeroload.load(model, transformers.GPTJModel(config)).tensors
+    assert torch.get_default_dtype() == torch.float32
+
+
 @pytest.mark.parametrize("garbage", [0, float("nan"), 1e-41])
 def test_any_other_model_from_the_meta_device(garbage):
     def make():

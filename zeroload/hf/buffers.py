@@ -22,8 +22,23 @@ def is_initialized(module: nn.Module) -> bool:
     return bool(vars(module).get("_is_hf_initialized"))
 
 
-def computed(model: Any, module: nn.Module, key: str) -> torch.Tensor | None:
-    """What `from_pretrained` would put in the module's buffer. None if it is not written, or is random."""
+def is_right(model: Any, module: nn.Module, key: str) -> bool | None:
+    """Whether the module's buffer has what `from_pretrained` would put there. None if that is nothing, or is random."""
+    held, usual = module.get_buffer(key).cpu().to(torch.complex128), torch.get_default_dtype()
+    try:
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):  # Some are computed in the model's first type.
+            torch.set_default_dtype(dtype)
+            right = _computed(model, module, key)
+            if right is None:
+                return None if dtype == torch.float32 else False
+            if torch.allclose(held, right.to(torch.complex128), 2**-7, 2**-23):  # It may have been cast to 16 bits.
+                return True
+        return False
+    finally:
+        torch.set_default_dtype(usual)
+
+
+def _computed(model: Any, module: nn.Module, key: str) -> torch.Tensor | None:
     results = []
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         for filling in (0, 1):
@@ -34,7 +49,8 @@ def computed(model: Any, module: nn.Module, key: str) -> torch.Tensor | None:
             except Exception:  # A model's own code, which may need its parameters' values.
                 return None
             results.append(twin._buffers[key])
-    return results[0] if not results[0].is_meta and torch.equal(*results) else None
+    is_known = not results[0].is_meta and results[0].shape == module.get_buffer(key).shape and torch.equal(*results)
+    return results[0] if is_known else None
 
 
 def _on_meta(module: nn.Module) -> nn.Module:

@@ -40,9 +40,8 @@ def refuse_unwritten_buffers(model: LiveModel) -> None:
             return False
         owner = hf.owner(model.modules, prefix)
         is_suspect = owner is not None and (is_empty or not hf.is_initialized(module))
-        if is_suspect and (right := hf.computed(owner, module, key)) is not None:
-            # It may have been through a 16-bit type.
-            return not torch.allclose(buffer.cpu().to(torch.complex128), right.to(torch.complex128), 2**-7, 2**-23)
+        if is_suspect and (is_right := hf.is_right(owner, module, key)) is not None:
+            return not is_right
         return is_empty and (_is_wild(buffer) or (_is_untouched(buffer) and not buffer.any()))
 
     if names := [one[0] + one[2] for one in buffers if is_garbage(*one)]:
