@@ -99,8 +99,7 @@ def load_into(
     refuse_overflow(call, moved, report)
     if forms:
         names = {id(shard.tensor): tensor.names[0] for tensor, shard in call.model.held(written)}
-        if uncorrected := optimizer_state.reset(forms, names):
-            call.warn(report, optimizer_state.shared_step_warning(names[id(one)] for one in uncorrected))
+        optimizer_state.reset(forms, names)
         call.model.relink_state()
 
     report.tensors, report.bytes_read = len(loaded), call.mover.bytes_read

@@ -219,7 +219,7 @@ def _ask_mpi(rank: int, size: int) -> tuple[str, int]:
 
 def _interface_for_gloo(address: str, found: Mapping[str, str]) -> str | None:
     """gloo tells its peers the address of this host's name, which Debian and Ubuntu map to loopback."""
-    import psutil  # type: ignore[import-untyped]
+    import psutil
 
     def is_loopback(host: str) -> bool:
         try:

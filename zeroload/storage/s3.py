@@ -84,12 +84,6 @@ class S3(Store):
             names |= {one["Prefix"].removeprefix(url.prefix)[:-1]: "folder" for one in page.get("CommonPrefixes", ())}
         return names
 
-    async def delete(self, url: Url, with_all_below: bool = False) -> None:
-        if not with_all_below:
-            return await self.call("delete_object", url)
-        keys = [one["Key"] async for page in self._objects(url) for one in page.get("Contents", ())]
-        await stores.together(self.call("delete_object", url.at(key)) for key in keys)
-
     async def unfinished(self, url: Url, prefix: str) -> list[tuple[str, str]]:
         """The key and id of each multipart upload in this bucket whose key starts with `prefix`."""
         found: list[tuple[str, str]] = []
