@@ -306,8 +306,9 @@ def test_extra_state_travels(name, tmp_path):
 @pytest.mark.ranks(2, hardware="cpu")
 def test_extra_state_that_is_not_plain_is_named(tmp_path):
     engine = engines.engine("3-bf16", lambda: Stack(a=Counter(range(3))))
-    with pytest.warns(UserWarning, match=r"a\._extra_state"):
-        assert zeroload.save(engine, tmp_path / "out.bin").skipped_keys == ["a._extra_state"]
+    with all_raise(zeroload.UnsupportedError, r"a\._extra_state"):
+        zeroload.save(engine, tmp_path / "out.bin")
+    zeroload.save(engine, tmp_path / "out.bin", exclude="a._extra_state")
     with all_raise(zeroload.MismatchError, r"a\._extra_state"):
         zeroload.load(engine, tmp_path / "out.bin")
     state = zeroload.state_dict(engine, rank=None)
