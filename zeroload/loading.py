@@ -98,8 +98,7 @@ def load_into(
     _finish_partitions(call, written)
     refuse_overflow(call, moved, report)
     if forms:
-        names = {id(shard.tensor): tensor.names[0] for tensor, shard in call.model.held(written)}
-        optimizer_state.reset(forms, names)
+        optimizer_state.reset(forms, {id(shard.tensor): tensor.names[0] for tensor, shard in call.model.held(written)})
         call.model.relink_state()
 
     report.tensors, report.bytes_read = len(loaded), call.mover.bytes_read

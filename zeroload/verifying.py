@@ -64,7 +64,7 @@ def verify(
 def _changed_extra_state(call: Call, offer: Offer, part: Part) -> set[str]:
     def comparable(value: Any) -> Any:
         try:
-            return plain.thaw(plain.freeze(value, as_stored), lambda t: (t.shape, t.dtype, vars(t)["data"]))
+            return plain.comparable(plain.freeze(value, as_stored))
         except plain.NotPlain:
             return value
 

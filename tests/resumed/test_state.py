@@ -61,6 +61,9 @@ def test_numpys_values_in_extra_state_come_back_as_they_were(name, state, tmp_pa
     torch.save(old.state_dict(), tmp_path / name) if name == "torch.pt" else zeroload.save(old, tmp_path / name)
     zeroload.load(new, tmp_path / name)
     assert_alike(new.keeping.state, state)
+    assert zeroload.verify(new, tmp_path / name)
+    new.keeping.state = numpy.zeros(3)
+    assert not zeroload.verify(new, tmp_path / name)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeroload.errors import UnsupportedError, shorten
+from zeroload.errors import UnsupportedError
 from zeroload.formats.training import ADAM, Scalars, simple_values
 from zeroload.live import ages, nvme
 from zeroload.live.ages import Age, Stretch
@@ -135,10 +135,6 @@ def reset(forms: Mapping[Buffer, Form], names: Mapping[int, str]) -> None:
             others += [(stretch, None) for stretch in chosen]
             prepare(buffer, forms[buffer], state.scalars, kept, others)
     separate_counts(forms)
-
-
-def shared_step_warning(names: Iterable[str]) -> str:
-    return shorten(names)
 
 
 def clear(buffer: Buffer, form: Form) -> None:
