@@ -104,6 +104,7 @@ class FiltersTheState(transformers.Trainer):
 
 class AsksTheModel(transformers.Trainer):
     def _save(self, output_dir=None, state_dict=None):
+        hf.logits(self.model.policy)  # As sentence-transformers does, for its model card.
         self.model.policy.save_pretrained(output_dir)
 
 

@@ -113,7 +113,7 @@ def changed_base(model: LiveModel) -> set[str]:
 
 def weights_under(model: LiveModel, adapters: list[str]) -> set[str]:
     """The weights of the linear layers that have one of these LoRA adapters."""
-    layers = (p for p, layer in model.modules.items() if any(a in layer._modules.get("lora_A", ()) for a in adapters))
+    layers = (p for p, layer in model.modules.items() if any(a in getattr(layer, "lora_A", ()) for a in adapters))
     return {f"{prefix}base_layer.weight" for prefix in layers}.intersection(model.by_name)
 
 
@@ -237,7 +237,7 @@ def side_files(model: LiveModel, adapter: str, beyond: Collection[str]) -> dict[
     has_base = all(name_in_file(model, name, adapter) in beyond for name in weights_under(model, [adapter]))
     if has_base and not adapter_configs.is_repeatable(base_change(model.module, adapter)):
         config.init_lora_weights = True  # Else PEFT would want the data that it was started with.
-    auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    auto_mapping: dict[str, Any] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     auto_mapping = ({} if config.task_type else auto_mapping) | ({_BEYOND: sorted(beyond)} if beyond else {})
     config.auto_mapping = auto_mapping or None
     with tempfile.TemporaryDirectory() as folder:

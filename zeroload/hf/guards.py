@@ -10,7 +10,6 @@ import importlib.util
 import inspect
 import os
 import warnings
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -130,14 +129,11 @@ def _save_model(trainer: Any, original: Any, output_dir: Any = None, _internal_c
 def _merge(tuner: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    for name, layer in tuner.model.named_modules():
-        if isinstance(layer, BaseTunerLayer) and _any_partitioned_away(layer.parameters()):
+    layers: dict[str, Any] = {name: one for name, one in tuner.model.named_modules() if isinstance(one, BaseTunerLayer)}
+    for name, layer in layers.items():
+        if any(is_partitioned(one) and _is_placeholder(one) for one in layer.parameters()):
             raise UnsupportedError(
                 f"PEFT can't merge into {name}, which is partitioned by ZeRO-3. The model is unchanged. "
                 "Call zeroload.save(model, folder, merge_lora=True) on every rank."
             )
     return original(*args, **kwargs)
-
-
-def _any_partitioned_away(parameters: Iterable[Any]) -> bool:
-    return any(is_partitioned(one) and _is_placeholder(one) for one in parameters)

@@ -258,7 +258,7 @@ def _beneath_subclasses(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Save the model. A subclass's `save_model` runs first, and ours stands in where it calls the stock one."""
     gather = functools.partial(accelerator.get_state_dict, self.accelerator, self.accelerator.get_state_dict)
     with wrapped(transformers.Trainer, "save_model", save_model), replaced(self.accelerator, "get_state_dict", gather):
-        return super(TrainerMixin, self).save_model(*args, **kwargs)  # type: ignore[misc]
+        return super(TrainerMixin, self).save_model(*args, **kwargs)
 
 
 for _name, _function in overrides().items():

@@ -39,8 +39,7 @@ def _find(trainer: Any, checkpoint: Path) -> _Found:
 
 
 def load_weights(trainer: Any, checkpoint: Path) -> None:
-    for adapter, folder in _find(trainer, checkpoint).adapters:
-        zeroload.load(trainer.model_wrapped, folder, adapter=adapter, timeout=trainer.args.ddp_timeout)
+    _load_each(trainer, _find(trainer, checkpoint).adapters)
 
 
 def resume(trainer: Any, checkpoint: Path) -> None:
@@ -60,7 +59,8 @@ def resume(trainer: Any, checkpoint: Path) -> None:
             source = with_optimizer(zeroload.open(folder), engine, _stock_groups(trainer), saved, steps)
         has_schedule = team.share("finding the schedule", (checkpoint / stock.SCHEDULER_NAME).exists())
     with schedule_in_engine(trainer), source if is_plain else nullcontext():
-        _load_other_adapters(trainer, places)  # First, since the masters of those that train come with the run.
+        # The other adapters first, since the masters of those that train come with the run.
+        _load_each(trainer, [place for place in places if place[0] != places[0][0]])
         zeroload.resume(engine, source, adapter=places[0][0], timeout=trainer.args.ddp_timeout)
     if follows_a_metric(trainer) and has_schedule:
         trainer._load_optimizer_and_scheduler(checkpoint)
@@ -71,22 +71,14 @@ def resume(trainer: Any, checkpoint: Path) -> None:
 def resume_by_deepspeed(trainer: Any, checkpoint: Path) -> None:
     engine, is_peft = trainer.model_wrapped, adapters.has_adapters(trainer.model)
     if len(adapters.configs(trainer.model)) > 1 and is_supported(engine, "the frozen adapters"):
-        _load_other_adapters(trainer, _find(trainer, checkpoint).adapters, with_first=True)
+        load_weights(trainer, checkpoint)
     stock.deepspeed_load_checkpoint(engine, str(checkpoint), load_module_strict=not is_peft)
     trainer._load_optimizer_and_scheduler(str(checkpoint))
 
 
-def _load_other_adapters(trainer: Any, places: list[tuple[str | None, Path]], with_first: bool = False) -> None:
+def _load_each(trainer: Any, places: list[tuple[str | None, Path]]) -> None:
     for adapter, folder in places:
-        if with_first or adapter != places[0][0]:
-            try:
-                zeroload.load(trainer.model_wrapped, folder, adapter=adapter, timeout=trainer.args.ddp_timeout)
-            except zeroload.MismatchError as error:
-                raise zeroload.MismatchError(
-                    f"Can't restore the adapter {adapter!r}. The stock Trainer leaves a frozen one's weights out at "
-                    f"stage 3. If the model has it as it was in that run, move {folder} away. {error}",
-                    error.report,
-                ) from error
+        zeroload.load(trainer.model_wrapped, folder, adapter=adapter, timeout=trainer.args.ddp_timeout)
 
 
 def _stock_groups(trainer: Any) -> list[list[Any]]:

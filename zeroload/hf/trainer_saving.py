@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ from zeroload.live.model import LiveModel
 from zeroload.patching import replaced
 from zeroload.storage.folder import ADAPTER_NAME, DRAFT_PREFIX
 
-RUN_FOLDER = "resumable"
-"""Where a checkpoint has the whole model and its training state, if a subclass chose what its own folder holds."""
+RUN_FOLDER = "global_step_state"
+"""Where a checkpoint has the whole model and its training state, if a subclass chose what its own folder holds.
+Code that copies a checkpoint without its training state goes by how DeepSpeed's folders begin."""
 
 
 def team_of(trainer: Any, verb: str) -> Team:
@@ -109,7 +111,7 @@ def save_by_subclass(trainer: Any, folder: Path) -> None:
     team = team_of(trainer, "save_model")
     with team.assembled():
         if args.should_save:
-            with team.working(), _holding(module, state):
+            with team.working(), _as_plain(module, state):
                 trainer._save(str(folder), state_dict=state)
 
 
@@ -129,20 +131,25 @@ def _frozen_base(module: Any) -> set[str]:
 
 
 @contextmanager
-def _holding(module: Any, state: dict[str, Any]) -> Iterator[None]:
-    """The parameters show the state's tensors, since many a `_save` ignores the state dict and asks the model."""
-    held = {
-        one: (one.data, state[name])
-        for name, one in module.state_dict(keep_vars=True).items()
-        if partitions.is_partitioned(one) and name in state and state[name].shape == partitions.full_shape(one)
-    }
-    try:
-        for parameter, (_, whole) in held.items():
-            parameter.data = whole
+def _as_plain(module: Any, state: dict[str, Any]) -> Iterator[None]:
+    """For the moment it is an ordinary model on the host, since many a `_save` asks the model itself, or runs it."""
+    with ExitStack() as stack:
+        for name, one in module.state_dict(keep_vars=True).items():
+            if (
+                isinstance(one, torch.nn.Parameter)
+                and name in state
+                and state[name].shape == partitions.full_shape(one)
+            ):
+                stack.callback(setattr, one, "data", one.data)
+                one.data = state[name]
+        for part in module.modules():
+            buffers = {name: one if one is None else one.cpu() for name, one in part._buffers.items()}
+            stack.enter_context(replaced(part, "_buffers", buffers))
+            for kind in ("_forward_pre_hooks", "_forward_hooks"):  # DeepSpeed's would wait for the other ranks.
+                hooks = getattr(part, kind).items()
+                kept = {key: hook for key, hook in hooks if not getattr(hook, "__module__", "").startswith("deepspeed")}
+                stack.enter_context(replaced(part, kind, OrderedDict(kept)))
         yield
-    finally:
-        for parameter, (before, _) in held.items():
-            parameter.data = before
 
 
 def encodes_prompt(model: Any) -> bool:
@@ -151,7 +158,7 @@ def encodes_prompt(model: Any) -> bool:
 
 def save_encoded_prompt(trainer: Any, folder: Path) -> None:
     """PEFT runs the encoder to save its output, and a partitioned one runs only if it does on all ranks."""
-    model = engines.unwrap(trainer.model)[0]
+    model: Any = engines.unwrap(trainer.model)[0]
     own = [one for name, one in model.named_parameters() if not model.peft_config.keys().isdisjoint(name.split("."))]
     with partitions.gathered([*filter(partitions.is_partitioned, own)], writing=False), torch.no_grad():
         model.save_pretrained(str(folder), is_main_process=trainer.args.should_save)
