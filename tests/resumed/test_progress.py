@@ -62,13 +62,16 @@ def test_a_scheduler_outside_the_engine_goes_on_at_its_rate(kind, tmp_path):
 
 
 @pytest.mark.ranks(2, hardware="cpu")
-@pytest.mark.parametrize(("kind", "factor"), [(None, 1), ("exponential", 1 / 8), ("plateau", 1 / 2)])
+@pytest.mark.parametrize(("kind", "factor"), [("exponential", 1 / 8), ("plateau", 1 / 2)])
 def test_a_changed_rate_wins(kind, factor, tmp_path):
-    make = SCHEDULES.get(kind, lambda _: None)
+    make = SCHEDULES[kind]
     old, new = start(), start(lr=0.04)
     schedulers = [make(engine.basic_optimizer) for engine in (old, new)]
     train(old, schedulers[0], 3)
-    zeroload.save(old, tmp_path, resumable=True)
+    zeroload.save(old, tmp_path, resumable=True, client_state={"schedule": schedulers[0].state_dict()})
+    unscheduled = start(lr=0.02)
+    zeroload.resume(unscheduled, tmp_path)
+    assert rates(unscheduled) == [0.02] * 2
     assert zeroload.resume(new, tmp_path).changed["lr"] == (0.01 * factor, 0.04 * factor)
     assert rates(new) == [0.04 * factor] * 2
 

@@ -46,13 +46,14 @@ def saved_names(model: LiveModel, mover: Mover) -> dict[str, str]:
     if model.is_split:
         return found
     reading = functools.cache(shards.reading)
+    with_extra_state = model.with_extra_state("get_extra_state")
     loading = [prefix for prefix, module in model.modules.items() if has_load_hooks(prefix, module)]
     for root, prefixes in hooked_roots(model, has_save_hooks).items():
         if any(root.startswith(prefix) for prefix in loading):
             continue
         state = run_save_hooks(model, mover, prefixes, reading)
         tensors = {id(reading(tensor)): tensor for name, tensor in model.by_name.items() if name.startswith(root)}
-        extra = [name for name in model.with_extra_state("get_extra_state") if name not in state]
+        extra = [name for name in with_extra_state if name.startswith(root) and name not in state]
         for name, value in state.items():
             names = tensors[id(value)].names if id(value) in tensors else [own for own in extra if own.endswith(name)]
             if names and name not in model.by_name and not name.startswith(tuple(loading)):

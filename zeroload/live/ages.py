@@ -92,6 +92,8 @@ class _Hooks:
             apart = dict.fromkeys(one for one in group["params"] if one in self.ages and one.grad is not None)
             groups.append(group | {"params": [one for one in group["params"] if one not in apart]} if apart else group)
             for memory in apart:
+                if not optimizer.state.get(memory):  # The user has cleared it, so all are of one age again.
+                    self.ages[memory] = []
                 views = list(self._views(optimizer, memory)) if self.ages[memory] else []
                 groups += [group | {"params": list(one.runs)} for one in views] or [group | {"params": [memory]}]
                 made += views

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -96,7 +95,7 @@ class LiveTraining:
         def restore() -> None:
             move_schedule()
             if record.groups and (engine.lr_scheduler is None or "lr_scheduler" in helpers):
-                self._follow_rates(record, saved_groups)
+                rates.follow(engine, self._inner, saved_groups, record, self._default_lr())
             for key in (key for key, state in states.items() if state):
                 helpers[key].load_state_dict(states[key])
             engine.global_steps, engine.skipped_steps = record.global_steps, record.skipped_steps
@@ -113,15 +112,6 @@ class LiveTraining:
         for group, saved in zip(self._inner.param_groups, saved_groups, strict=True):
             numbers = {key: value for key, value in (saved or {}).items() if type(value) in (int, float, list)}
             rates.assign(group, {key: numbers[key] for key in numbers.keys() & hyperparameters(group).keys()})
-
-    def _follow_rates(self, record: Record, saved_groups: Sequence[rates.Group | None]) -> None:
-        optimizers, client_state = [self._inner, self.engine.optimizer], next(iter(record.client_states), {})
-
-        @functools.cache
-        def driven() -> bool:
-            return self.engine.lr_scheduler is not None or rates.has_outside_schedule(optimizers, client_state)
-
-        rates.follow(self._inner.param_groups, saved_groups, record, self._default_lr(), driven)
 
     def _default_lr(self) -> float | None:
         rate = hyperparameters(self._inner.defaults).get("lr")

@@ -55,12 +55,14 @@ def training_of(checkpoint: ZeroCheckpoint) -> Training[StoredTensor]:
 def _add_ages(record: Record, checkpoint: ZeroCheckpoint) -> None:
     """Parameters that zeroload had stepping apart from their flat tensor. Its names are those of the unsplit model."""
     ages: dict[tuple[str, int], Scalars] = {}
-    for shard in checkpoint.shards:
-        listed = lookup(shard.masters.ranks[0].inner, AGES_KEY) if isinstance(shard.masters, FlatMasters) else None
+    # Ranks that hold other experts list other names.
+    flat = (shard.masters for shard in checkpoint.shards if isinstance(shard.masters, FlatMasters))
+    for rank in (rank for masters in flat for rank in masters.ranks):
+        listed = lookup(rank.inner, AGES_KEY)
         for age in listed if type(listed) is list else ():
             match age:
                 case str(name), int(start), dict(scalars) if limits.is_count(start):
-                    ages[name, start] = _scalars(shard.files.folder, scalars, [])
+                    ages[name, start] = _scalars(rank.file.path, scalars, [])
     if not ages:
         return
     found = {(name, 0): (cohort.group, cohort.scalars) for cohort in record.cohorts for name in cohort.names}
