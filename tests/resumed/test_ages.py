@@ -29,6 +29,25 @@ class Fused(FusedAdam):
             weight -= lr * first / (1 - beta1**count) / ((second / (1 - beta2**count)).sqrt() + eps)
 
 
+class OnCpu(DeepSpeedCPUAdam):
+    """The same for DeepSpeedCPUAdam."""
+
+    def __init__(self, parameters, lr):
+        Fused.__init__(self, parameters, lr)
+        self.fp32_optimizer_states, self.opt_id, self.ds_opt_adam = True, 0, self
+
+    def adam_update(self, _id, count, lr, beta1, beta2, eps, _decay, _corrected, weight, grad, first, second):
+        Fused.multi_tensor_adam(0, 0, [[grad], [weight], [first], [second]], lr, beta1, beta2, eps, count)
+
+    def adam_update_scaled_copy(self, *arguments):
+        *usual, _scale, copy = arguments
+        self.adam_update(*usual)
+        copy.copy_(usual[8])
+
+    adam_copy_supported = adam_block_numel = destroy_adam = staticmethod(lambda *_: 1)
+    adam_grad_scale_supported = staticmethod(lambda: False)
+
+
 OPTIMIZERS = {
     "AdamW": lambda parameters: torch.optim.AdamW(parameters, lr=0.01),
     "Adam": lambda parameters: torch.optim.Adam(parameters, lr=0.01),
@@ -36,6 +55,7 @@ OPTIMIZERS = {
     "Adagrad": lambda parameters: torch.optim.Adagrad(parameters, lr=0.01, lr_decay=0.5),
     "SGD": lambda parameters: torch.optim.SGD(parameters, lr=0.001, momentum=0.9, dampening=0.5),
     "Fused": lambda parameters: Fused(parameters, lr=0.01),
+    "OnCpu": lambda parameters: OnCpu(parameters, lr=0.01),
 }
 
 
@@ -156,12 +176,10 @@ def test_fused_adams_one_count_is_every_parameters(tmp_path):
     assert_close(masters(new), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.ranks(2, hardware="cpu")
-def test_cpu_adam_sends_each_piece_to_its_own_place(monkeypatch):
+def test_cpu_adam_sends_each_piece_to_its_own_place():
     """With a GPU, DeepSpeed has the kernel hand over the new weights piece by piece."""
-    monkeypatch.setitem(OPTIMIZERS, "CPU", lambda parameters: DeepSpeedCPUAdam(parameters, lr=0.01))
-    engine = start("3-bf16-offload", "CPU")
+    engine = start("3-bf16-offload", "OnCpu")
     step(engine, 2)
     zeroload.load(engine, engine, include="body.0", reset_optimizer=True)
     (master,), inner = engine.optimizer.fp32_partitioned_groups_flat, engine.basic_optimizer
