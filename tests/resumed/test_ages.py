@@ -19,7 +19,7 @@ class Fused(FusedAdam):
 
     def __init__(self, parameters, lr):
         defaults = {"lr": lr, "bias_correction": True, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
-        torch.optim.Optimizer.__init__(self, parameters, defaults)
+        torch.optim.Optimizer.__init__(self, parameters, defaults | {"amsgrad": False})
         self.adam_w_mode, self.set_grad_none, self._dummy_overflow_buf = 1, True, None
 
     @staticmethod

@@ -7,7 +7,6 @@ names the folder, so whichever weights a reader finds, it finds the state that b
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -153,10 +152,6 @@ def simple_values(values: object, ignored: Iterable[str] = ()) -> dict[str, Any]
         for key, value in listed.items()
         if key not in ignored and (all(map(is_simple, value)) if type(value) is list else is_simple(value))
     }
-
-
-def new_folder_name() -> str:
-    return folders.STATE_PREFIX + os.urandom(6).hex()
 
 
 def encode(record: Record, files: Mapping[str, list[str]]) -> bytes:
