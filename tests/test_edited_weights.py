@@ -1,5 +1,7 @@
 """The weights are the truth: a master counts only for the elements that it still rounds to."""
 
+import shutil
+
 import deepspeed
 import pytest
 import torch
@@ -128,3 +130,45 @@ def test_stored_masters_round_as_torch_rounds(dtype):
     stored[:2], stored[5::11] = 0.0, 0.5
     expected = torch.where(masters.to(dtype).float() == stored, masters, stored)
     assert_same({"": as_tensor(refined(as_stored(stored.to(dtype)), as_stored(masters)))}, {"": expected})
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+@pytest.mark.parametrize("setup", ["1-fp32", "2-bf16", "2-fp16"])
+def test_weights_set_by_hand_win_in_a_deepspeed_checkpoint(setup, tmp_path, monkeypatch):
+    engine = trained(setup)
+    expected = edited_by_hand(engine)
+    engine.save_checkpoint(str(tmp_path / "run"))
+    with zeroload.open(tmp_path / "run") as opened:
+        assert_same(parameters_of(opened, expected), expected)
+    own = tmp_path / f"host{dist.get_rank()}"
+    others = [f"*rank_{1 - dist.get_rank()}_*", *["*model_states.pt"] * dist.get_rank()]
+    shutil.copytree(tmp_path / "run", own / "run", ignore=shutil.ignore_patterns(*others))
+    for folder in (tmp_path, own):  # The second has each host's own files only.
+        monkeypatch.chdir(folder)
+        other = engines.engine(setup, seed=5)
+        zeroload.resume(other, "run")
+        assert_same(engines.masters(other), expected)
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+@pytest.mark.parametrize("by_trainer", [True, False])
+def test_an_edited_export_beside_its_deepspeed_checkpoint(by_trainer, tmp_path):
+    engine = trained("3-bf16")
+    expected, state = engines.masters(engine), engines.seen(engine)
+    engine.save_checkpoint(str(tmp_path))
+    before = state["embed.weight"].clone()
+    edit(state["embed.weight"])
+    del state["head.weight"]
+    engines.written(tmp_path / "model.safetensors", save_file, state)
+    if by_trainer:  # It writes both at once, so they are one save.
+        (tmp_path / "trainer_state.json").touch()
+        expected["embed.weight"] = torch.where(
+            before == state["embed.weight"], expected["embed.weight"], state["embed.weight"]
+        )
+        for verb in (zeroload.load, zeroload.resume):
+            other = engines.engine("3-bf16", seed=5)
+            verb(other, tmp_path)
+            assert_same(engines.masters(other), expected)
+    else:
+        with engines.all_raise(zeroload.CheckpointError, "holds two saves"):
+            zeroload.load(engine, tmp_path)

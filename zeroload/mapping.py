@@ -109,6 +109,11 @@ def _expression(glob: str) -> str:
     return f"{fnmatch.translate(glob)}|{fnmatch.translate(glob.removesuffix('.') + '.*')}"
 
 
+def without_inner_wrappers(name: str) -> str:
+    """Those that no module is called by chance, as it may be `module`."""
+    return re.sub(rf"(?<![^.])(?:{_INNER_WRAPPERS})", "", name) if "_mod" in name else name
+
+
 def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 

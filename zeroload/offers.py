@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from zeroload.call import Call
+from zeroload.formats.refined import MaybeHooked
 from zeroload.formats.stored import renamed_modules
 from zeroload.hf import models as hf
 from zeroload.hf.views import Inbound
@@ -18,9 +20,10 @@ from zeroload.hooks.saving import has_save_hooks, run_save_hooks
 from zeroload.hooks.standins import KEPT_BYTES, Computed, hooked_roots
 from zeroload.live.tensors import LiveTensor
 from zeroload.mapping import Rename, Selection, new_names, prefix_changes, rekeyed, resolve_prefixes
+from zeroload.scattering import ScatteredPair
 from zeroload.sources import Opened
 from zeroload.transfer import derived, device, shards
-from zeroload.transfer.ends import Source
+from zeroload.transfer.ends import Source, Stored
 from zeroload.transfer.mover import Mover
 
 
@@ -145,6 +148,8 @@ class Offer:
         own = {n: v for n, v in given.items() if n in model.by_name and isinstance(v, Source) and v in self._unhooked}
         if not own or not any(has_save_hooks(prefix, model.modules[prefix]) for prefix in prefixes):
             return {}
+        once = functools.cache(_parameters_own)  # Ties stay ties.
+        own = {name: once(value) for name, value in own.items()}
 
         def reading(tensor: LiveTensor) -> Source:
             fitting = (own[name] for name in tensor.names if name in own and own[name].shape == tensor.shape)
@@ -183,3 +188,9 @@ class Offer:
             return None
         prefixes = ("", *(name[: at + 1] for at, character in enumerate(name) if character == "."))
         return next((prefix for prefix in prefixes if prefix in self.hooked), None)
+
+
+def _parameters_own(source: Source) -> Source:
+    if isinstance(source, Stored) and isinstance(source.stored, MaybeHooked):
+        return Stored(source.stored.master, source.placement)
+    return source.master if isinstance(source, ScatteredPair) and source.may_be_hooked else source

@@ -8,6 +8,7 @@ a job that resumes on the hosts that saved sends no weights at stage 3.
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,12 +21,15 @@ from zeroload.cluster.team import Team, group_ranks, name_ranks
 from zeroload.errors import RankError, UnsupportedError, shorten
 from zeroload.formats import reading, tags
 from zeroload.formats.blocks import Assembled
+from zeroload.formats.refined import MaybeHooked, Refined
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.views import Storage, View
 from zeroload.formats.zero import files as zero_files
 from zeroload.formats.zero import states
 from zeroload.runs import Placement, Run
 from zeroload.storage.local import File, Files, list_folder
+from zeroload.transfer.access import refine
+from zeroload.transfer.derived import Calculated
 from zeroload.transfer.ends import Source, Stored
 from zeroload.transfer.parts import Scattered
 
@@ -47,6 +51,27 @@ class _Located(Source):
 
     def outline(self) -> Source:
         return self
+
+
+class _LocatedPair(Source):
+    """A weight and its master, which lie on different hosts."""
+
+    def __init__(self, stored: Refined, weight: Source, master: Source) -> None:
+        super().__init__(stored.shape, stored.dtype, Placement(range(0)))
+        self.weight, self.master, self.may_be_hooked = weight, master, isinstance(stored, MaybeHooked)
+
+    def outline(self) -> Source:
+        pair = copy.copy(self)
+        pair.weight, pair.master = self.weight.outline(), self.master.outline()
+        return pair
+
+
+class ScatteredPair(Calculated):
+    """Both are made whole on each rank. That is only below stage 3, where a rank held the whole model."""
+
+    def __init__(self, pair: _LocatedPair, weight: Source, master: Source, everyone: Placement) -> None:
+        super().__init__(pair.shape, pair.dtype, everyone, refine, [master, weight])
+        self.master, self.may_be_hooked = master, pair.may_be_hooked
 
 
 class ScatteredTag:
@@ -90,6 +115,8 @@ class ScatteredTag:
 
     def locate(self, stored: StoredTensor) -> Source:
         """On the describer: where a tensor's bytes are, found by reading it into a buffer that only takes notes."""
+        if isinstance(stored, Refined):
+            return _LocatedPair(stored, self.locate(stored.weight), self.locate(stored.master))
         tracer: Any = _Tracer(stored.nbytes)
         try:
             stored.read(0, tracer)
@@ -110,6 +137,9 @@ class ScatteredTag:
 
     def readable(self, source: Source) -> Source:
         """On every rank: the source that reads what the describer has located."""
+        if isinstance(source, _LocatedPair):
+            weight, master = self.readable(source.weight), self.readable(source.master)
+            return ScatteredPair(source, weight, master, Placement(self._team.ranks))
         if not isinstance(source, _Located):
             return source
         return Scattered(source.shape, source.dtype, partial(self._parts, source))

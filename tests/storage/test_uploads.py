@@ -16,6 +16,7 @@ from safetensors.torch import load
 import zeroload
 from tests.formats.helpers import IDENTITY, assert_same, comparable, noise, plan, raw, weights, write
 from tests.support import stores
+from tests.support.folders import RESUMABLE
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError, cli
 from zeroload.formats import layout, uploading
 from zeroload.storage import uploads
@@ -280,3 +281,43 @@ def test_memory_is_bounded_whatever_the_order_within_a_round(name, monkeypatch):
         tracemalloc.stop()
     assert sum(sent) == planned.sizes[name] > 20_000_000
     assert peak < 1_000_000
+
+
+@pytest.mark.parametrize(("name", "framed"), [("out", "partNumber"), ("w.bin", "partNumber"), ("out", "no part")])
+def test_a_store_that_keeps_a_requests_framing_replaces_nothing(bucket, monkeypatch, name, framed):
+    zeroload.convert(OLD, f"{bucket.url}/{name}")
+    answer = bucket.proxy.answer
+
+    def keeping(request, target):
+        if request.method == "PUT" and ("partNumber" in request.query) == (framed == "partNumber"):
+            request.body += b"\r\n0\r\n\r\n"
+            request.headers.replace_header("Content-Length", str(len(request.body)))
+        return answer(request, target)
+
+    monkeypatch.setattr(bucket.proxy, "answer", keeping)
+    with pytest.raises(CheckpointError, match=r"the store holds .* was sent .* untouched"):
+        zeroload.convert(NEW, f"{bucket.url}/{name}")
+    assert_same(zeroload.open(f"{bucket.url}/{name}"), OLD)
+    assert (len(bucket.names()), bucket.unfinished()) == (1, [])
+
+
+def test_a_directory_bucket_lists_only_whole_folders(bucket):
+    bucket.s3.create_multipart_upload(Bucket=bucket.name, Key="a/w.bin")
+    bucket.s3.create_multipart_upload(Bucket=bucket.name, Key="a/w.bin.other")
+    bucket.proxy.fault = lambda request: None if request.query.get("prefix", "/").endswith("/") else 400
+    zeroload.convert(NEW, f"{bucket.url}/a/w.bin")
+    assert (bucket.names(), bucket.unfinished()) == (["a/w.bin"], ["a/w.bin.other"])
+
+
+def test_a_link_that_is_signed_for_the_weights_alone_gives_them(bucket):
+    zeroload.convert(RESUMABLE, f"{bucket.url}/run", resumable=True, dtype="bf16")
+    url = bucket.s3.generate_presigned_url("get_object", {"Bucket": bucket.name, "Key": "run/model.safetensors"})
+    url = url.replace(bucket.proxy.upstream, bucket.proxy.endpoint)
+    bucket.proxy.fault = lambda request: None if request.path.endswith("/model.safetensors") else 403
+    with zeroload.open(url) as opened:
+        stored = load(bucket.get("run/model.safetensors"))
+        assert_same({name: opened[name] for name in stored}, stored)
+        assert "without its masters" in opened.notes[0]
+    bucket.proxy.fault = lambda request: None if request.path.endswith("/model.safetensors") else 503
+    with pytest.raises(CheckpointError, match="503"):
+        zeroload.open(url)

@@ -11,7 +11,7 @@ from zeroload.errors import CheckpointError, shorten
 from zeroload.formats import safetensors_file
 from zeroload.formats.refined import refined
 from zeroload.formats.stored import Contents, StoredTensor
-from zeroload.formats.training import MASTERS, RECORD_NAME, VERSION, Training, decode
+from zeroload.formats.training import MASTERS, RECORD_NAME, Training, decode
 from zeroload.storage.local import Files, SourceError, exists, is_folder
 
 
@@ -45,6 +45,9 @@ def attach(files: Files, folder: Path, contents: Contents) -> None:
         contents.training = functools.partial(_fail, error)
         return
 
+    recorded = {"save": record.save} if record.save else {"writer": "zeroload"}
+    require_one_save(folder.parent, [contents, Contents(str(folder / RECORD_NAME), facts=recorded)])
+
     def read(role: str) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
         for name in listed.get(role, ()):
@@ -61,5 +64,5 @@ def attach(files: Files, folder: Path, contents: Contents) -> None:
     once = functools.cache(refined)  # Ties stay ties.
     masters = read(MASTERS)
     contents.tensors |= {name: once(t, masters[name]) for name, t in contents.tensors.items() if name in masters}
-    contents.facts |= {"resumable": f"version {VERSION}", "step": record.global_steps}
+    contents.facts |= {"resumable": True, "step": record.global_steps}
     contents.training = lambda: Training(record, {role: read(role) for role in listed if role != MASTERS})

@@ -8,7 +8,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -144,7 +144,10 @@ def _state_files(
             indexes = range(len(entries) + shard.start, len(entries) + shard.stop)
             files.append(PlannedFile(f"{folder}/{name}", indexes, frame))
         entries += own
-    return entries, [*files, _text_file(f"{folder}/{training.RECORD_NAME}", training.encode(state.record, listed))]
+    return entries, [
+        *files,
+        _text_file(f"{folder}/{training.RECORD_NAME}", training.encode(replace(state.record, save=save), listed)),
+    ]
 
 
 def _text_file(name: str, text: bytes) -> PlannedFile:

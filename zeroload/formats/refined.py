@@ -45,7 +45,14 @@ class Refined(StoredTensor):
                 numpy.copyto(masters, weights, where=stale)
 
 
-def refined(weight: StoredTensor, master: StoredTensor) -> StoredTensor:
+class MaybeHooked(Refined):
+    """Its weight may be what a state-dict hook made of the parameter. A model with such a hook takes the master."""
+
+
+def refined(weight: StoredTensor, master: StoredTensor, may_be_hooked: bool = False) -> StoredTensor:
     """The weight alone, if the master has nothing to add: another tool may have cast or resized it."""
-    adds = weight.shape == master.shape and weight.dtype in dtypes.FLOATS and dtypes.rounds(master.dtype, weight.dtype)
-    return Refined(weight, master) if adds else weight
+    if weight.shape != master.shape or not {weight.dtype, master.dtype} <= dtypes.FLOATS:
+        return weight
+    if may_be_hooked:
+        return MaybeHooked(weight, master)
+    return Refined(weight, master) if dtypes.rounds(master.dtype, weight.dtype) else weight

@@ -26,7 +26,9 @@ def is_landing(piece: Piece) -> bool:
 def read(piece: Piece, run: Run, space: Callable[[], torch.Tensor]) -> torch.Tensor:
     """As a contiguous 1-D tensor: a view, a copy, or the host memory that `space` gives."""
     if piece.weight:
-        return _refined(read(piece._replace(weight=None), run, space), piece.weight, run)
+        dtype = piece.weight.memory.dtype
+        weights = read(piece.weight, run, lambda: device.host_buffer(run.length * dtype.itemsize, False).view(dtype))
+        return refine(read(piece._replace(weight=None), run, space), weights)
     if piece.file:
         values = space()
         nvme.read(piece.file, piece.locate(run).offset * values.element_size(), device.host_bytes(values))
@@ -53,12 +55,11 @@ def write_now(piece: Piece, run: Run, values: torch.Tensor) -> None:
     nvme.write(piece.file, piece.locate(run).offset * dtype.itemsize, device.host_bytes(values))
 
 
-def _refined(masters: torch.Tensor, weight: Piece, run: Run) -> torch.Tensor:
-    dtype = weight.memory.dtype
-    weights = read(weight, run, lambda: device.host_buffer(run.length * dtype.itemsize, pinned=False).view(dtype))
-    weights, rounded = weights.to(masters.device), masters.to(dtype)
+def refine(masters: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The masters, but the weights where those no longer round to them."""
+    weights, rounded = weights.to(masters.device), masters.to(weights.dtype)
     # The usual case, by the fastest test. On a device it would make the host wait.
-    if device.is_host(masters) and torch.equal(rounded.view(torch.uint8), weights.view(torch.uint8)):
+    if device.is_host(masters) and torch.equal(*(one.view(-1).view(torch.uint8) for one in (rounded, weights))):
         return masters
     return torch.where(rounded == weights, masters, weights)
 

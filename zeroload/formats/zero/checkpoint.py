@@ -11,9 +11,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from zeroload.dtypes import FLOATS
 from zeroload.formats import limits, nested, torch_file
-from zeroload.formats.stored import Contents
+from zeroload.formats.refined import refined
+from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.torch_file import TorchFile
+from zeroload.formats.views import View
 from zeroload.formats.zero import autoep, autotp, files, joining, pairing, pipeline, states
 from zeroload.formats.zero.experts import Experts, has_experts
 from zeroload.formats.zero.joining import Plan
@@ -26,7 +29,7 @@ class ZeroCheckpoint:
     def __init__(self, opened: Files, tag: files.TagFiles, parsed: TorchFile | None = None) -> None:
         """`parsed` is one of the tag's files, if the caller has it already."""
         self._opened, self._tag = opened, tag
-        self._parsed = {parsed.file.path: parsed} if parsed else {}
+        self._parsed = {parsed.file.path: states.without_wrappers(parsed)} if parsed else {}
         first = self._model(tag.shard(0))
         count = first.tree["mp_world_size"]
         if not limits.is_count(count) or not count:
@@ -113,8 +116,23 @@ class ZeroCheckpoint:
             }
         if self._is_pipeline:
             self._pipeline.check_unnamed(contents)
-        contents.checks = [*contents.checks, self._check]
-        return contents
+        return dataclasses.replace(contents, tensors=self._refined(contents), checks=[*contents.checks, self._check])
+
+    def _refined(self, contents: Contents) -> dict[str, StoredTensor]:
+        """Below stage 3 the model file has the weights, which may have been set without their masters."""
+        if self.shards[0].files.is_stage3:
+            return contents.tensors
+        modules = [shard.module.tensors for shard in self.shards]
+        weights = joining.tensors(self.plan, modules) if self.layout else modules[0]
+        tensors = {}
+        for master, names in contents.ties().items():
+            weight = next((weights[name] for name in names if name in weights), master)
+            is_pair = weight is not master and weight.shape == master.shape and {weight.dtype, master.dtype} <= FLOATS
+            # An own storage may hold what a state-dict hook made, where the master is the parameter's own value.
+            is_view = isinstance(weight, View) and weight.storage.nbytes > weight.nbytes and not weight.strides
+            may_be_hooked = not is_view and master.dtype in ("float32", "float64") and names[0] in contents.unhooked
+            tensors |= dict.fromkeys(names, refined(weight, master, may_be_hooked) if is_pair else master)
+        return {name: tensors[name] for name in contents.tensors}
 
     def _rounded(self) -> Contents:
         """The weights that the model held, without the masters."""

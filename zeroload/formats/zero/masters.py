@@ -21,9 +21,10 @@ from zeroload.formats.zero import experts, files, flat, old_releases, pairing, s
 from zeroload.formats.zero.flat import Group, Place
 from zeroload.formats.zero.states import OptimizerState, Sharers, lookup
 from zeroload.formats.zero.swapped import SwapFiles
+from zeroload.mapping import without_inner_wrappers
 from zeroload.runs import Run
 from zeroload.storage.folder import stays_inside
-from zeroload.storage.local import File
+from zeroload.storage.local import File, list_folder
 
 Open = Callable[[Path], TorchFile]
 _ROUNDED_ONLY = ' For the weights in the model file alone, without the masters, pass key="module".'
@@ -249,6 +250,7 @@ class UniversalMasters:
             raise files.unsupported(tag.folder, "a run that did not record its parameters' shapes")
         self.folder = tag.folder / "zero"
         self.open = open
+        self._folders = {without_inner_wrappers(name): name for name in list_folder(self.folder)}
         # Only these: for the other names, the converter writes casts of the model file's tensors.
         self.groups = states.shapes_of(model.file, model.tree["param_shapes"])
         self._shapes = {name: shape for group in self.groups for name, shape in group.items()}
@@ -269,10 +271,13 @@ class UniversalMasters:
             if 2 * sum(votes) < len(votes):
                 raise states.malformed(model.file, f"the masters in {self.folder} don't round to its weights")
 
+    def folder_of(self, name: str) -> Path:
+        return self.folder / self._folders.get(name, name)
+
     def moments(self, key: str) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
         for name, shape in self._shapes.items():
-            saved = self.open(self.folder / name / f"{key}.pt")
+            saved = self.open(self.folder_of(name) / f"{key}.pt")
             tensor = saved.tree.get("param") if isinstance(saved.tree, dict) else saved.tree
             if not isinstance(tensor, View) or tensor.shape not in (shape, (math.prod(shape),)):
                 raise states.malformed(saved.file, f"it doesn't hold a tensor of shape {list(shape)}")

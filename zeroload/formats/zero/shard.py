@@ -216,6 +216,8 @@ class Shard:
             return "at stage 3 only the optimizer files hold it, and they are missing"
         if not self.masters.tensors:
             return "this release of DeepSpeed did not record which master is which"
+        if strangers := [name for name in self.masters.tensors if name not in self.module.tensors]:
+            return f"the model's state_dict() renames it, and the masters have other names, such as {strangers[0]}"
         if self._excludes_frozen():
             return "it is frozen, and was left out by exclude_frozen_parameters=True"
         if "frozen_param_shapes" not in self.model.tree:

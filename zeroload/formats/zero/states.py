@@ -14,6 +14,7 @@ from zeroload.formats.unpickling import Opaque
 from zeroload.formats.views import View, span
 from zeroload.formats.zero import old_releases
 from zeroload.formats.zero.flat import Group, Part, Shapes
+from zeroload.mapping import without_inner_wrappers
 from zeroload.storage.local import File
 
 _MASTERS_KEYS = (
@@ -31,7 +32,32 @@ RANKS = 1_000_000
 def parse(file: File) -> torch_file.TorchFile:
     if kind_of(file) != "torch":
         raise malformed(file, "torch.save did not write it")
-    return torch_file.parse(file)
+    return without_wrappers(torch_file.parse(file))
+
+
+def without_wrappers(saved: torch_file.TorchFile) -> torch_file.TorchFile:
+    """A checkpoint wrapper hides its name from the state dict, but not from the lists that DeepSpeed makes."""
+
+    def bare(name: Any) -> Any:
+        return without_inner_wrappers(name) if type(name) is str else name
+
+    tree = saved.tree
+    if not is_model_state(tree):
+        return saved
+    shapes = tree.get("param_shapes")
+    tables = [tree.get(key) for key in ("module", "frozen_param_shapes", "frozen_param_fragments", "shared_params")]
+    for table in tables + (shapes if isinstance(shapes, list) else [shapes]):
+        if isinstance(table, dict) and any(bare(name) != name for name in table):
+            pairs = {bare(name): value for name, value in table.items()}
+            if len(pairs) < len(table):
+                raise malformed(saved.file, "two of its names differ only by a wrapper's")
+            table.clear()  # In place, since a state dict carries its modules' versions.
+            table.update(pairs)
+    if isinstance(shared := tree.get("shared_params"), dict):
+        shared.update({alias: bare(name) for alias, name in shared.items()})
+    if isinstance(tree.get("buffer_names"), list):
+        tree["buffer_names"] = list(map(bare, tree["buffer_names"]))
+    return saved
 
 
 def is_model_state(tree: object) -> bool:

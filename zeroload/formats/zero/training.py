@@ -156,11 +156,11 @@ def _universal(masters: UniversalMasters) -> tuple[Any, Any, list[str], Paramete
     keys: list[str] = []
     for index, names in enumerate(masters.groups):
         for name in names:
-            held = {file.removesuffix(".pt") for file in list_folder(masters.folder / name)}
+            held = {file.removesuffix(".pt") for file in list_folder(masters.folder_of(name))}
             keys = keys or sorted(key for key in held - {"fp32", "step"} if key.isidentifier())
             state = lookup(flat_states, index) or {}
             if "step" in held:
-                state = {"step": masters.open(masters.folder / name / "step.pt").tree}
+                state = {"step": masters.open(masters.folder_of(name) / "step.pt").tree}
             parameters[name] = group_of.get(index, index), _scalars(masters.folder, state, keys)
     return wrapper, wrapper, keys, parameters
 

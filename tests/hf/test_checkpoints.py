@@ -1,0 +1,28 @@
+"""A Trainer that reaches a step again writes over that checkpoint, and leaves what else is there."""
+
+import shutil
+
+import zeroload
+from tests.formats.helpers import assert_same
+from tests.support.folders import VERSION_1, contents_of
+from zeroload.cluster.team import Team
+from zeroload.hf.checkpoints import CheckpointDraft
+
+
+def test_a_checkpoint_that_is_written_again_keeps_the_users_files(tmp_path):
+    folder = shutil.copytree(VERSION_1 / "trainer/checkpoint-2", tmp_path / "checkpoint-2")
+    (state,) = folder.glob("training-state-*")
+    mine = ["notes.txt", "eval/scores.json", f"{state.name}/notes.txt", "ema.safetensors"]
+    for name in (*mine, "latest", "global_step2/mp_rank_00_model_states.pt"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+    (folder / "base").symlink_to(VERSION_1 / "base")
+    draft = CheckpointDraft(Team("save", None, 1), folder, False)
+    zeroload.convert(VERSION_1 / "base", draft.folder, max_shard_size=2000)
+    written = contents_of(draft.folder)
+    draft.publish(Team("save", None, 1))
+    assert contents_of(folder).items() >= (written | {name: name.encode() for name in mine}).items()
+    assert (folder / "base").is_symlink()
+    assert not {"model.safetensors", "latest", "global_step2"} & {path.name for path in folder.iterdir()}
+    assert [path.name for path in state.iterdir()] == ["notes.txt"]
+    assert_same(zeroload.open(folder), zeroload.open(VERSION_1 / "base"))
