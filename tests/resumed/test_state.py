@@ -54,7 +54,7 @@ class Keeping(nn.Identity):
 
 
 @pytest.mark.parametrize("state", [VALUES, numpy.arange(3.0), numpy.float32(2)], ids=["nested", "array", "scalar"])
-@pytest.mark.parametrize("name", ["ours.safetensors", "torch.pt"])
+@pytest.mark.parametrize("name", ["ours.safetensors", "ours.bin", "torch.pt"])
 def test_numpys_values_in_extra_state_come_back_as_they_were(name, state, tmp_path):
     old, new = Stack(keeping=Keeping()), Stack(keeping=Keeping())
     old.keeping.state = state
@@ -64,6 +64,14 @@ def test_numpys_values_in_extra_state_come_back_as_they_were(name, state, tmp_pa
     assert zeroload.verify(new, tmp_path / name)
     new.keeping.state = numpy.zeros(3)
     assert not zeroload.verify(new, tmp_path / name)
+
+
+def test_torch_reads_numpys_values_from_our_file_as_tensors_without_running_code(tmp_path):
+    model = Stack(keeping=Keeping())
+    model.keeping.state = VALUES
+    zeroload.save(model, tmp_path / "ours.bin")
+    state = torch.load(tmp_path / "ours.bin", weights_only=True)["keeping._extra_state"]
+    assert (state["best"].item(), state["generator"][1].tolist()) == (0.1, VALUES["generator"][1].tolist())
 
 
 @pytest.mark.ranks(2, hardware="cpu")

@@ -16,8 +16,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from zeroload.dtypes import ITEMSIZE
 from zeroload.formats import limits
 from zeroload.formats.unpickling import Opaque
+from zeroload.formats.views import View
 
 # Booleans, numbers and fixed-width text. Any other kind holds pointers, or needs more than this to describe.
 _DTYPE = re.compile(r"[<>|](b1|[iu][1248]|f(?:2|4|8|16)|c(?:8|16|32)|[SU]\d{1,8})")
@@ -45,11 +47,31 @@ class Array:
         itemsize = int(self.dtype[2:]) * (4 if self.dtype[1] == "U" else 1)
         return len(self.data) == itemsize * math.prod(self.shape) and (itemsize > 0 or self.is_scalar)
 
+    def as_tensor(self) -> tuple[tuple[int, ...], str]:
+        """The shape and dtype of a tensor with its bytes. Where torch has no such type, those are all that it has."""
+        kind = {"i": "int", "u": "uint", "f": "float", "c": "complex"}.get(self.dtype[1])
+        name = "bool" if self.dtype[1] == "b" else f"{kind}{8 * int(self.dtype[2:])}"
+        return (self.shape, name) if name in ITEMSIZE and self.dtype[0] != ">" else ((len(self.data),), "uint8")
+
     def rebuilt(self) -> Any:
         import numpy
 
         array = numpy.frombuffer(self.data, self.dtype).copy() if self.data else numpy.zeros(self.shape, self.dtype)
         return array.reshape(self.shape)[()] if self.is_scalar else array.reshape(self.shape)
+
+
+class Marked(View):
+    """A tensor in one of our torch files that stands for a NumPy value, with that one's dtype and shape."""
+
+    def __init__(self, view: View, was: object) -> None:
+        super().__init__(view.storage, view.shape, view.dtype)
+        self.was = was
+
+    def array(self) -> Array | None:
+        match self.was:
+            case [str(dtype), None | list() as shape] if self.nbytes <= limits.EXTRA_STATE_BYTES:
+                return Array(tuple(shape or ()), dtype, bytes(self.bytes_of(0, self.numel)), is_scalar=shape is None)
+        return None
 
 
 @dataclass
@@ -73,6 +95,8 @@ def as_array(value: Any) -> Array | None:
     numpy = sys.modules.get("numpy")
     if type(value) is Array:
         array: Array | None = value
+    elif type(value) is Marked:
+        array = value.array()
     elif type(value) is Opaque:
         array = _unpickled_array(value)
     elif numpy and (type(value) is numpy.ndarray or isinstance(value, numpy.generic)):

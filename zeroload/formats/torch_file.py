@@ -16,6 +16,7 @@ from zeroload.dtypes import ITEMSIZE
 from zeroload.errors import CheckpointError, UnsupportedError
 from zeroload.formats import archive, limits, nested
 from zeroload.formats.frame import identity_in
+from zeroload.formats.objects import Marked
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.unpickling import BadPickle, Global, Opaque, ShortPickle, Unpickler
 from zeroload.formats.views import Signed, Storage, View, is_row_major, span
@@ -222,6 +223,8 @@ class _Rebuilder:
         if type(function) is Global and "_rebuild_from_type" in function.pickled_class:
             raise TypeError("a subclass of a subclass")
         tensor = self.unpickler.call(function, args)
+        if type(state) is dict and "numpy" in state and type(tensor) is View and not (tensor.offset or tensor.strides):
+            return Marked(tensor, state["numpy"])
         label = state.get("ds_id") if type(state) is dict else None
         return Labelled(tensor, label) if type(label) is str and type(tensor) is View and not tensor.numel else tensor
 

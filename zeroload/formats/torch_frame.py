@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from zeroload.dtypes import ITEMSIZE
 from zeroload.formats.frame import Entry, Extras, Frame
+from zeroload.formats.objects import Array
 from zeroload.formats.stored import BytesTensor
 from zeroload.formats.torch_file import OUR_MARK, STORAGE_CLASSES
 
@@ -119,7 +120,7 @@ class _Pickler:
     def _ordered_dict(self) -> bytes:
         return self._global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
 
-    def _tensor(self, key: int, shape: Sequence[int], dtype: str) -> bytes:
+    def _tensor(self, key: int, shape: Sequence[int], dtype: str, attributes: object = None) -> bytes:
         typed = dtype in STORAGE_CLASSES
         function = self._global("torch._utils", "_rebuild_tensor_v2" if typed else "_rebuild_tensor_v3")
         kind = (
@@ -131,7 +132,11 @@ class _Pickler:
         view = (_integer(0), _tuple(*map(_integer, shape)), _tuple(*map(_integer, strides)))
         hooks = self._ordered_dict()
         last = b"" if typed else self._global("torch", dtype)
-        return function + _tuple(storage + pickle.BINPERSID, *view, pickle.NEWFALSE, hooks, last) + pickle.REDUCE
+        arguments = _tuple(storage + pickle.BINPERSID, *view, pickle.NEWFALSE, hooks, last)
+        if attributes is None:
+            return function + arguments + pickle.REDUCE
+        arguments = _tuple(function, self._global("torch", "Tensor"), arguments, self._value(attributes))
+        return self._global("torch._tensor", "_rebuild_from_type_v2") + arguments + pickle.REDUCE
 
     def _value(self, value: Any) -> bytes:
         match value:
@@ -158,6 +163,11 @@ class _Pickler:
             case dict():
                 items = (self._value(key) + self._value(item) for key, item in value.items())
                 return b"".join([pickle.EMPTY_DICT, pickle.MARK, *items, pickle.SETITEMS])
+            case Array():  # `weights_only` refuses NumPy's own pickles, so it is a tensor that says what it was.
+                key = self._first_key + len(self.storages)
+                self.storages[f"data/{key}"] = value.data
+                was = [value.dtype, None if value.is_scalar else list(value.shape)]
+                return self._tensor(key, *value.as_tensor(), {"numpy": was})
             case BytesTensor():
                 key = self._first_key + len(self.storages)
                 self.storages[f"data/{key}"] = value.data
