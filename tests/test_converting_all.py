@@ -23,7 +23,7 @@ from zeroload import UnsupportedError, cli, convert
 def test_an_adapter_stays_one_that_peft_reads(inside, options, tmp_path):
     convert(VERSION_1 / "adapter" / inside, tmp_path, **options)
     model = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(VERSION_1 / "base"), tmp_path)
-    assert_same(dict(model.named_parameters()), load_file(VERSION_1 / "expected/trainer-adapter.safetensors"))
+    assert_same(hf.gathered(model), load_file(VERSION_1 / "expected/trainer-adapter.safetensors"))
 
 
 def test_an_adapter_over_its_base_is_refused(tmp_path, capsys):

@@ -60,7 +60,7 @@ def test_an_adapter_loads():
     model = AutoModelForCausalLM.from_pretrained(VERSION_1 / "base")
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
     zeroload.load(model, VERSION_1 / "adapter")
-    assert_same(dict(model.named_parameters()), expected("trainer-adapter"))
+    assert_same(hf.gathered(model), expected("trainer-adapter"))
 
 
 def test_keep_prunes_only_the_tags_that_are_provably_the_loops_own(tmp_path):

@@ -248,7 +248,8 @@ def test_a_row_of_a_tensor_parallel_weight_reads_only_that_row(saved, monkeypatc
     monkeypatch.setattr(File, "read_into", lambda f, at, into: (counts.append(len(into)), read_into(f, at, into))[1])
     row = torch.empty(6)
     stored.read(12, row.view(torch.uint8).numpy().data)
-    assert torch.equal(row, truth(Block, "2-bf16")["down.weight"][2]) and counts == [12, 12, 6, 6]  # The masters, and then the weights.
+    assert torch.equal(row, truth(Block, "2-bf16")["down.weight"][2])
+    assert counts == [12, 12, 6, 6]  # The masters, and then the weights.
 
 
 def load_scattered(tag, disks, plain, setup, monkeypatch):
