@@ -124,7 +124,7 @@ class ZeroCheckpoint:
             return contents.tensors
         modules = [shard.module.tensors for shard in self.shards]
         weights = joining.tensors(self.plan, modules) if self.layout else modules[0]
-        tensors = {}
+        tensors: dict[str, StoredTensor] = {}
         for master, names in contents.ties().items():
             weight = next((weights[name] for name in names if name in weights), master)
             is_pair = weight is not master and weight.shape == master.shape and {weight.dtype, master.dtype} <= FLOATS
