@@ -38,7 +38,10 @@ def given_files_and_names():
 @pytest.mark.ranks(2, hardware="cpu")
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("loading", "saving", "resuming", "errors", "sharded-checkpoints"))],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("loading", "saving", "resuming", "history", "errors", "sharded-checkpoints")),
+    ],
 )
 def test_examples(page, tmp_path, monkeypatch):
     def in_one_process(*arguments, convert=zeroload.convert, **options):
