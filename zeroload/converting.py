@@ -113,6 +113,7 @@ def convert(
 
     report = SaveReport(layout.paths, reason="one process", notes=opened.notes + target.notes)
     report.tensors, report.bytes_written, report.seconds = len(entries), layout.nbytes, time.monotonic() - started
+    report.skipped_keys += state.record.lost_client_state if state else []
     config = folders.ADAPTER_CONFIG_NAME if is_adapter else folders.CONFIG_NAME
     if layout.is_folder and config not in carried and not exists(target.path / config):
         report.notes.append(f"The source has no {config}. Copy the model's into {target.path}, for from_pretrained.")

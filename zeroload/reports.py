@@ -72,7 +72,7 @@ class SaveReport:
     files: list[Path] = field(default_factory=list)
     """Any files of training state, the weight files, and their index."""
     skipped_keys: list[str] = field(default_factory=list)
-    """Extra state that was left out because it is not plain data."""
+    """Keys of `client_state` that `convert` was allowed to leave out, because they are not plain data."""
     method: str = "direct"
     reason: str = ""
     notes: list[str] = field(default_factory=list)

@@ -140,7 +140,7 @@ class Destination:
     def _refuse_rivals(self, entry: str, names: set[str]) -> None:
         """A whole model hides an adapter from `load`, and transformers adds a folder's adapter to the model in it."""
         is_adapter = entry in folders.ADAPTER_POINTS
-        rivals = folders.ENTRY_POINTS if is_adapter else (*folders.ADAPTER_POINTS, folders.ADAPTER_CONFIG_NAME)
+        rivals = folders.ENTRY_POINTS if is_adapter else (folders.ADAPTER_CONFIG_NAME, *folders.ADAPTER_POINTS)
         is_read_first = self._is_folder or entry in folders.ENTRY_POINTS
         if is_read_first and (found := [name for name in rivals if name in names and local.is_file(self._home / name)]):
             raise CheckpointError(
