@@ -16,7 +16,7 @@ from zeroload.formats.stored import renamed_modules
 from zeroload.hf import models as hf
 from zeroload.hf.views import Inbound
 from zeroload.hooks.loading import has_load_hooks, optional_names, run_load_hooks
-from zeroload.hooks.saving import has_save_hooks, run_save_hooks
+from zeroload.hooks.saving import has_save_hooks, run_save_hooks, saved_names
 from zeroload.hooks.standins import KEPT_BYTES, Computed, hooked_roots
 from zeroload.live.tensors import LiveTensor
 from zeroload.mapping import Rename, Selection, new_names, prefix_changes, rekeyed, resolve_prefixes
@@ -93,6 +93,9 @@ class Offer:
             f"Read the prefix {old!r} as {new!r} in {count:,} names." for (old, new), count in changes.items()
         ]
         names = {old: resolved.get(name, name) for old, name in names.items()}
+        if not (given := set(names.values())) <= self._model_names.keys():  # The model's state_dict() may have them.
+            own = saved_names(self._call.model, self._call.mover)
+            names = {old: own.get(name, name) for old, name in names.items() if own.get(name) not in given}
         self.source_names += names.values()
         names = {old: name for old, name in names.items() if name in self._selection}
         if self.hooked and source.versions:

@@ -38,6 +38,9 @@ def test_a_wrapped_model_has_the_plain_ones_names(kind, hooked):
         model.register_load_state_dict_post_hook(lambda *_: None)
     zeroload.load(model, state)
     assert_same(zeroload.state_dict(model), state)
+    other = wrapped(kind, Net())
+    zeroload.load(other, model.state_dict())
+    assert_same(other.state_dict(), model.state_dict())
     assert isinstance(model.gain, type(WRAPPERS[kind](nn.Identity())))
 
 
@@ -56,3 +59,34 @@ def test_a_run_goes_on_with_the_wrapper_on_either_side(setup, writer, tmp_path):
         save(engine, tmp_path, writer, tag=str(at))
     assert_same(values(engine), values(unbroken))
     assert not any(b"_wrapped" in path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file())
+
+
+class WithValueHead(nn.Module):
+    """Its state dict is the inner model's and a head, and nothing undoes that on the way back."""
+
+    batch = staticmethod(Net.batch)
+
+    def __init__(self):
+        super().__init__()
+        self.pretrained_model, self.v_head = Net(), nn.Linear(1, 1)
+
+    def forward(self, tokens):
+        return self.v_head(self.pretrained_model(tokens).to(self.v_head.weight.dtype)[None]).float().sum()
+
+    def state_dict(self, *args, **kwargs):
+        head = {f"v_head.{name}": value for name, value in self.v_head.state_dict().items()}
+        return self.pretrained_model.state_dict(*args, **kwargs) | head
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+@pytest.mark.parametrize(
+    ("setup", "writer"), [("3-bf16", "zeroload"), ("2-bf16", "deepspeed"), ("3-bf16", "deepspeed")]
+)
+def test_a_wrapper_whose_state_dict_drops_a_prefix_resumes(setup, writer, tmp_path):
+    old, new = start(setup, WithValueHead), start(setup, WithValueHead, seed=1)
+    step(old, 2)
+    save(old, tmp_path, writer)
+    assert zeroload.resume(new, tmp_path).fresh_keys == []
+    for engine in (old, new):
+        step(engine, 2)
+    assert_same(engines.snapshot(new), engines.snapshot(old))
