@@ -35,6 +35,7 @@ from zeroload.live.model import LiveModel
 from zeroload.runs import Placement
 from zeroload.scattering import ScatteredTag
 from zeroload.storage import local
+from zeroload.storage.folder import ALL_POINTS, TRAINER_STATE_NAME
 from zeroload.transfer import choosing, plan
 from zeroload.transfer.ends import Memory, Source, Stored
 
@@ -90,7 +91,8 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Opened:
     if contents and path:
         call.cleanup.callback(contents.close)
 
-    if FAILED in found:
+    # With `save_on_each_node`, the other hosts have a Trainer's checkpoint without its weights.
+    if FAILED in found and not (CONTENTS in found and team.meet("comparing", note != FAILED or _is_bare(path), all)):
         files = call.cleanup.enter_context(closing(local.Files()))
         scattered = ScatteredTag.find(team, path, wanted.tag, files)
         if not scattered:
@@ -134,6 +136,12 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Opened:
     opened = own or outline
     opened.exchanged_because = f"{name_ranks(without)} did not have {opened.label}"
     return opened
+
+
+def _is_bare(path: Path | None) -> bool:
+    names = local.list_folder(path) if path and local.is_folder(path) else set()
+    has_weights = any(name in (*ALL_POINTS, "latest") or name.startswith("global_step") for name in names)
+    return TRAINER_STATE_NAME in names and not has_weights
 
 
 def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Opened:

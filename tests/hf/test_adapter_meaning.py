@@ -2,7 +2,10 @@
 
 import copy
 import json
+import threading
+from http.server import ThreadingHTTPServer
 
+import huggingface_hub.constants
 import peft
 import pytest
 import torch
@@ -12,8 +15,10 @@ from transformers import AutoModelForCausalLM
 
 import zeroload
 from tests.hf.test_peft import adapted, lora
+from tests.storage.test_hub import Hub
 from tests.support import engines
 from tests.support import transformers_models as hf
+from tests.support.stores import Web
 
 pytestmark = pytest.mark.ranks(2, hardware="cpu")
 
@@ -28,16 +33,31 @@ def trained(model):
     return engine
 
 
-def test_the_config_is_checked_by_every_route(tmp_path):
+def use_hub(endpoint, cache, monkeypatch):
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    settings = {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}
+    settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
+    for name, value in settings.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+def test_the_config_is_checked_by_every_route(tmp_path, monkeypatch):
     other = adapted(lora(lora_alpha=64), seed=2)
     folder, base = hf.saved(other, tmp_path / "adapter"), hf.saved(hf.tiny("llama"), tmp_path / "base")
     model = adapted(lora())
     before = copy.deepcopy(model.state_dict())
-    with zeroload.open([folder, base]) as both:
+    with zeroload.open([folder, base]) as both, Web(folder) as web, ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.folder, hub.status = folder, 200
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        use_hub(f"http://127.0.0.1:{hub.server_port}", tmp_path / "cache", monkeypatch)
+        url = f"{engines.from_all_ranks(web.endpoint)[0]}/adapter_model.safetensors"
         on_the_last = folder if dist.get_rank() else tmp_path / "absent"
-        for source in (folder, folder / "adapter_model.safetensors", [base, folder], both, on_the_last, other):
+        file = folder / "adapter_model.safetensors"
+        for source in (folder, file, url, "me/model", [base, folder], both, on_the_last, other):
             with pytest.raises(zeroload.MismatchError, match=r"lora_alpha=64, .* has lora_alpha=5"):
                 zeroload.load(model, source)
+        hub.shutdown()
     engines.assert_same(model.state_dict(), before)
 
 

@@ -62,6 +62,24 @@ def test_a_frozen_adapter_that_changed_is_resumed(folder):
     engines.assert_same(run(folder, make, resume=2, max_steps=3), unbroken)
 
 
+def test_save_model_replaces_another_model_but_neither_a_run_nor_finite_weights(folder):
+    out = hf.saved(hf.tiny("gpt2"), folder / "out")
+    with accelerate_on_cpu():
+        trainer = trainer_for(folder, max_steps=2, save_steps=1)
+        trainer.train()
+        trainer.save_model(out)
+        good = hf.gathered(trainer.model)
+        trainer.save_model(folder / "run" / "checkpoint-2")
+        with engines.all_raise(zeroload.CheckpointError, "training state"):
+            trainer.save_model(folder / "run" / "checkpoint-1")
+        assert zeroload.resume(trainer.model_wrapped, folder / "run" / "checkpoint-2").global_steps == 2
+        with engines.deepspeed.zero.GatheredParameters(trainer.model.lm_head.weight, modifier_rank=0):
+            trainer.model.lm_head.weight.data[-1] = torch.nan
+        with engines.all_raise(zeroload.CheckpointError, "NaN"):
+            trainer.save_model(out)
+    engines.assert_same(hf.gathered(hf.plain(AutoModelForCausalLM, out)), good)
+
+
 def test_below_stage_3_rank_0_alone_saves_what_trained_beside_the_adapter(folder):
     with accelerate_on_cpu():
         trainer = trainer_for(folder, stage=2, adapter=LORA, max_steps=1, save_strategy="no")

@@ -7,9 +7,12 @@ from typing import Any
 from torch import nn
 
 import zeroload
+from zeroload.cluster.team import Team
 from zeroload.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.hf import replacing
 from zeroload.live import engines
 from zeroload.live.partitions import is_partitioned
+from zeroload.storage.urls import locate
 
 
 def _is_ours(model: nn.Module, what: str) -> bool:
@@ -40,5 +43,6 @@ def save_model(
         rename={"inner.": ""},
         format="safetensors" if safe_serialization else "torch",
         max_shard_size=max_shard_size,
+        overwrite=replacing.may_overwrite(Team("save_model", None, TIMEOUT_SECONDS), model, locate(save_directory)),
         timeout=TIMEOUT_SECONDS,
     )

@@ -11,10 +11,9 @@ from typing import Any
 
 from zeroload.cluster.team import Team
 from zeroload.errors import CheckpointError, MismatchError
-from zeroload.storage.folder import read_json
+from zeroload.storage.folder import ADAPTER_CONFIG_NAME, read_json
 from zeroload.storage.local import File, is_file
 
-CONFIG_NAME = "adapter_config.json"
 Settings = Mapping[str, Any]
 
 # Every other setting counts, so that one which a later PEFT adds is compared too.
@@ -43,7 +42,7 @@ def settings_of(config: Any) -> dict[str, Any]:
 def read(team: Team, homes: Sequence[Path]) -> dict[str, Settings]:
     """Collective. The configs in these folders, by path. One of the ranks that have the source reads them."""
     reader = team.meet("finding the adapter's config", bool(homes), lambda has: has.index(max(has)))
-    paths = [home / CONFIG_NAME for home in homes] if team.rank == reader else []
+    paths = [home / ADAPTER_CONFIG_NAME for home in homes] if team.rank == reader else []
     found = {str(path): read_json(File(path), unique=False) for path in paths if is_file(path)}
     if damaged := [path for path, settings in found.items() if not isinstance(settings, dict)]:
         raise CheckpointError(f"{damaged[0]} is not an adapter's config. Copy or download it again.")

@@ -13,17 +13,15 @@ from transformers import trainer as stock
 
 from zeroload.cluster.team import Team
 from zeroload.errors import CheckpointError
-from zeroload.hf.adapter_configs import CONFIG_NAME
 from zeroload.patching import replaced, wrapped
 from zeroload.storage import folder as folders
-from zeroload.storage.folder import DRAFT_PREFIX
 
 _SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
 
 
 def require_own_folder(team: Team, output_dir: Path, is_adapter: bool) -> None:
     """Collective. Each push copies weights into `output_dir`, so refuse what they would be mixed up with there."""
-    rivals = [*folders.ENTRY_POINTS] if is_adapter else [*folders.ADAPTER_POINTS, CONFIG_NAME]
+    rivals = [*folders.ENTRY_POINTS] if is_adapter else [*folders.ADAPTER_POINTS, folders.ADAPTER_CONFIG_NAME]
     with team.assembled():
         patterns = [*rivals, f"{folders.STATE_PREFIX}*/"] if team.rank == 0 else []
         if found := [name for pattern in patterns for name in glob.glob(pattern, root_dir=output_dir)]:
@@ -39,7 +37,7 @@ def uploading(output_dir: Path, checkpoint: Path | None = None) -> Iterator[None
 
     def upload_folder(api: HfApi, original: Any, **options: Any) -> Any:
         folder = Path(options["folder_path"])
-        ignored, deleted = [f"*{DRAFT_PREFIX}*"], []
+        ignored, deleted = [f"*{folders.DRAFT_PREFIX}*"], []
         if folder == output_dir:
             if checkpoint:
                 _remove_older_weights(output_dir, checkpoint)
@@ -60,7 +58,7 @@ def uploading(output_dir: Path, checkpoint: Path | None = None) -> Iterator[None
 def _replaced_by(folder: Path) -> list[str]:
     """What in the repository would hide these weights, or be applied to them. The Hub keeps what is uploaded too."""
     if any((folder / name).exists() for name in folders.ENTRY_POINTS):
-        return [*folders.ALL_POINTS, *_SHARDS, CONFIG_NAME]
+        return [*folders.ALL_POINTS, *_SHARDS, folders.ADAPTER_CONFIG_NAME]
     return [*folders.ADAPTER_POINTS] if any((folder / name).exists() for name in folders.ADAPTER_POINTS) else []
 
 

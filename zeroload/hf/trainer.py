@@ -92,7 +92,8 @@ def save_model(self: Any, original: Original, output_dir: str | None = None, _in
         elif is_checkpoint:
             _save_run(self, folder)
         else:
-            saving.save_weights(self, self.model_wrapped if is_all else self.model, folder, resumable=False)
+            resumable = is_all and saving.is_this_steps_checkpoint(self, folder)
+            saving.save_weights(self, self.model_wrapped if is_all else self.model, folder, resumable)
         saving.save_side_files(self, folder)
     if self.args.push_to_hub and not _internal_call:
         self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import PREFIX_CHECKPOINT_DIR, TRAINING_ARGS_NAME
 
 import zeroload
 from zeroload.cluster.team import Team
 from zeroload.errors import UnsupportedError
 from zeroload.fallback import fall_back
-from zeroload.hf import adapters
+from zeroload.hf import adapters, replacing
 from zeroload.live import engines, partitions
 from zeroload.live.model import LiveModel
 from zeroload.patching import replaced
@@ -43,10 +44,20 @@ def adapter_folders(model: Any, folder: Path) -> list[tuple[str | None, Path]]:
 
 
 def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> None:
+    save = partial(zeroload.save, model, timeout=trainer.args.ddp_timeout)
     for adapter, place in adapter_folders(model, folder):
         with_state = resumable and place == folder
+        overwrite = replacing.may_overwrite(team_of(trainer, "save_model"), model, place)
         with schedule_in_engine(trainer) if with_state else nullcontext():
-            zeroload.save(model, place, adapter=adapter, resumable=with_state, timeout=trainer.args.ddp_timeout)
+            save(place, adapter=adapter, resumable=with_state, overwrite=overwrite)
+
+
+def is_this_steps_checkpoint(trainer: Any, folder: Path) -> bool:
+    """Collective. Callbacks save the model into it once more, which must leave it one that resumes."""
+    team, name = team_of(trainer, "save_model"), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+    with team.assembled():
+        is_it = team.rank == 0 and folder.name == name and replacing.has_training_state(folder)
+        return team.share("looking at the folder", is_it and engines.is_engine(trainer.model_wrapped))
 
 
 def complete_adapters(trainer: Any, folder: Path) -> None:

@@ -7,14 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zeroload.errors import CheckpointError, MismatchError, UnsupportedError, shorten
+from zeroload.errors import MismatchError, UnsupportedError, shorten
 from zeroload.formats.nested import is_extra_state
 from zeroload.hf import adapter_configs, conversions, merging, models
 from zeroload.hf import adapters as peft_models
 from zeroload.live.model import LiveModel
 from zeroload.mapping import Selection, rekeyed, resolve_prefixes
-from zeroload.storage import local
-from zeroload.storage.folder import ENTRY_POINTS, format_of
+from zeroload.storage.folder import format_of
 from zeroload.transfer.ends import Source
 from zeroload.transfer.mover import Mover
 
@@ -174,13 +173,8 @@ class Outbound:
         self._is_folder = format_of(destination) is None
         # One file is for `load_state_dict`, and a `rename` is written in terms of the model's names.
         self._to_file, self._as_stored, self._resumable = True, self._is_folder and not renamed, resumable
-        if not self._adapters:
-            return
-        self.adapter = None if self._merge_lora else peft_models.only(self._adapters)
-        # A whole model hides an adapter from `load`, and transformers adds a folder's adapter to the model in it.
-        for rival in ENTRY_POINTS if self.adapter else [adapter_configs.CONFIG_NAME]:
-            if local.exists(destination / rival):
-                raise CheckpointError(f"Readers would still apply {destination / rival}. Save to another folder.")
+        if self._adapters and not self._merge_lora:
+            self.adapter = peft_models.only(self._adapters)
 
     def state(self, state: dict[str, Any], dtype: str | None) -> dict[str, Any]:
         """Collective. From the model's state dict of sources, the one that filters apply to."""
