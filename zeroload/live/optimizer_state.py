@@ -10,7 +10,7 @@ import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from zeroload.live.partitions import is_partitioned
 from zeroload.runs import Run
 
 _FUSED_ADAM = "deepspeed.ops.adam.fused_adam"
+_MUON = "MuonWithAuxAdam"
 _DEEPSPEED_ADAMS = {_FUSED_ADAM, "deepspeed.ops.adam.cpu_adam"}
 # These choose an implementation or are labels, and don't change what it computes.
 _IMPLEMENTATION = ("params", "step", "foreach", "fused", "capturable", "differentiable", "param_names", "name")
@@ -63,7 +64,7 @@ def forms_of(buffers: Iterable[Buffer]) -> dict[Buffer, Form]:
     forms = {}
     for buffer in buffers:
         memory = buffer.memory
-        key = (id(buffer.optimizer), buffer.group, memory.device, memory.dtype, memory.dim() > 1)
+        key = (id(buffer.optimizer), buffer.group, bool(buffer.swapped), memory.device, memory.dtype, memory.dim() > 1)
         if key not in known:
             known[key] = _form(buffer)
         forms[buffer] = known[key]
@@ -199,17 +200,40 @@ def _home(buffer: Buffer) -> torch.device | str:
 
 
 def _form(buffer: Buffer) -> Form:
+    optimizer = buffer.optimizer
+    if any(group.get("use_muon") for group in optimizer.param_groups):
+        return _muon_form(buffer)
+    return _form_in(optimizer, optimizer.param_groups[buffer.group], buffer.memory)
+
+
+def _muon_form(buffer: Buffer) -> Form:
+    """DeepSpeed keeps the momentum itself, and only at stage 3 like the master. The other groups are an Adam's."""
     optimizer, memory = buffer.optimizer, buffer.memory
-    group = optimizer.param_groups[buffer.group]
-    if any(one.get("use_muon") for one in optimizer.param_groups):
-        raise _other_state(optimizer, "has its momentum kept by DeepSpeed")
+    group, is_stage3 = optimizer.param_groups[buffer.group], all(is_partitioned(one) for one, _ in buffer.pieces)
+    momentum = optimizer.state.get(memory, {}).get("momentum_buffer")
+    is_known = getattr(momentum, "shape", None) == memory.shape or not group["use_muon"]
+    if type(optimizer).__name__ != _MUON or not is_stage3 or buffer.swapped or not is_known:
+        raise UnsupportedError(
+            "zeroload can carry the state of DeepSpeed's Muon only at stage 3, and not on NVMe. Use DeepSpeed's "
+            "save_checkpoint and load_checkpoint, or for the weights alone, zeroload.save and zeroload.load."
+        )
+    if group["use_muon"]:
+        first = {"momentum_buffer": momentum.new_zeros(())}
+        return Form(_MUON, first, {}, made_at_once=first)
+    adam = getattr(optimizer, "aux_optimizer", None)
+    return replace(_form_in(adam, group, memory) if adam else _adam_form(memory.new_zeros(())), kind=_MUON)
+
+
+def _adam_form(zero: torch.Tensor) -> Form:
+    return Form(ADAM, {"exp_avg": zero, "exp_avg_sq": zero}, {"step": 0})
+
+
+def _form_in(optimizer: Any, group: dict[str, Any], memory: torch.Tensor) -> Form:
     for kind in type(optimizer).__mro__:
         # A second instance would load their compiled code.
         if hasattr(kind, "step") and inspect.unwrap(kind.step).__module__ in _DEEPSPEED_ADAMS:
-            zero = memory.new_zeros(
-                (), dtype=torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else None
-            )
-            return Form(ADAM, {"exp_avg": zero, "exp_avg_sq": zero}, {"step": 0})
+            is_wide = getattr(optimizer, "fp32_optimizer_states", False)
+            return _adam_form(memory.new_zeros((), dtype=torch.float32 if is_wide else None))
         if kind is torch.optim.Optimizer:
             break
         # Zero, so that weight decay adds nothing to the state.

@@ -135,6 +135,11 @@ def _flat(checkpoint: Shard, masters: FlatMasters) -> tuple[Any, Any, list[str],
             "Restore it once with DeepSpeed's load_checkpoint, in the set-up that saved it, and save with "
             f"zeroload.save(..., resumable=True). {_USE_LOAD}"
         )
+    if any(lookup(first.inner, "param_groups", group, "use_muon") for group in range(count)):
+        raise UnsupportedError(
+            f"{where} holds the state of DeepSpeed's Muon, which zeroload doesn't read. Restore it with DeepSpeed's "
+            f"load_checkpoint. At stage 3, you can then save with zeroload.save(..., resumable=True). {_USE_LOAD}"
+        )
     listed = first.inner if isinstance(first.inner, list) else lookup(first.inner, "state")
     by_index = [lookup(listed, index, 0) or lookup(listed, index) or {} for index in range(count)]
     if not all(isinstance(state, dict) for state in by_index):
