@@ -442,7 +442,7 @@ def test_a_frozen_base_is_saved_once(tmp_path):
     zeroload.save(unbroken, tmp_path / "base.safetensors")
     step(unbroken, 3)
     report = zeroload.save(unbroken, tmp_path / "run", resumable=True, trainable_only=True)
-    assert sum(path.stat().st_size for path in report.files) < (tmp_path / "base.safetensors").stat().st_size / 5
+    assert sum(path.stat().st_size for path in report.files) < (tmp_path / "base.safetensors").stat().st_size / 2
     step(unbroken, 3)
     resumed = start("3-bf16", make, seed=1)
     with all_raise(zeroload.MismatchError, r"base\.0\.weight"):

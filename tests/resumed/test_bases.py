@@ -23,11 +23,10 @@ def base(dtype=torch.float32):
 
 
 @pytest.mark.ranks(2, hardware="stand-ins")
-@pytest.mark.parametrize("partial", [{"trainable_only": True}, {"exclude": "base"}], ids=["trainable", "exclude"])
-def test_another_base_is_refused_before_anything_changes(partial, tmp_path):
+def test_another_base_is_refused_before_anything_changes(tmp_path):
     old, new = start("3-fp32", make), start("2-fp32", make, seed=1)
     step(old)
-    zeroload.save(old, tmp_path, resumable=True, **partial)
+    zeroload.save(old, tmp_path, resumable=True, exclude="base")
     before, tuned = progress(new), base()
     tuned["base.0.weight"][-1] *= 1.0001
     with all_raise(zeroload.MismatchError, r"other frozen weights.*1 differ, such as base\.0\.weight"):

@@ -54,6 +54,7 @@ def two_more(folder):
     return engines.masters(engine)
 
 
+@pytest.mark.slow
 def test_muon_goes_on_on_other_ranks(on_ranks, tmp_path):
     expected = on_ranks(3, three_steps_and_two_more, folder=tmp_path)[0]
     assert_close(on_ranks(2, two_more, folder=tmp_path)[0], expected)

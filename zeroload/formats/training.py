@@ -74,7 +74,7 @@ class Record:
     """The identity of the save that it belongs to."""
 
 
-_SINCE_VERSION_2 = ("default_lr", "helpers", "sampled", "save")
+_SINCE_VERSION_2 = {"default_lr", "helpers", "sampled", "save"}
 
 
 @dataclass
@@ -176,12 +176,12 @@ def decode(file: File) -> tuple[Record, dict[str, list[str]]]:
             "Upgrade zeroload."
         )
     try:
-        absent = _SINCE_VERSION_2 if version == 1 else ()
+        absent = _SINCE_VERSION_2 - values.keys() if version == 1 else ()
         record = Record(**{one.name: values[one.name] for one in fields(Record) if one.name not in absent})
         record.cohorts = [Cohort(**cohort) for cohort in values["cohorts"]]
-        if version != 1:
+        if "helpers" not in absent:
             record.helpers = plain.from_json(record.helpers, as_key)
-        elif record.settings.get("optimizer") == "FusedAdam":
+        if version == 1 and record.settings.get("optimizer") == "FusedAdam":
             record.cohorts = with_fused_counts(record.cohorts)
         states = [plain.from_json(state, as_key) for state in values["client_states"]["values"]]
         record.client_states = [states[index] for index in values["client_states"]["by_rank"]]
