@@ -607,8 +607,8 @@ def test_a_folder_never_resumes_from_an_older_save_than_it_holds(tmp_path):
         if first:
             (tmp_path / "no weights" / "model.safetensors").unlink()
     for folder, words in [
-        ("beside", "and also tags"),
-        ("inside", "holds both"),
+        ("beside", "holds two saves"),
+        ("inside", "holds two saves"),
         ("exported", "only weights.*picks one: step1"),
         ("no weights", "weights are gone"),
     ]:

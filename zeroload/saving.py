@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -20,6 +21,7 @@ from zeroload.drafting import Prepared, write_and_publish
 from zeroload.exporting import Export, Exported
 from zeroload.formats import layout as layouts
 from zeroload.formats.destination import Destination
+from zeroload.hf import adapters, models
 from zeroload.hf.views import Outbound
 from zeroload.mapping import Patterns, Rename, Selection
 from zeroload.reports import SaveReport
@@ -150,6 +152,7 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, SaveReport, int]:
     background.settle()  # Saves land in the order of their calls.
     team, view = call.team, Outbound(call.model, call.mover, options.adapter, options.merge_lora)
     destination = Destination(options.destination, options.tag, options.keep, options.overwrite)
+    destination.dispensable = partial(models.dispensable, adapters.base_of(call.model.module))
     rename, selection = options.rename, Selection(options.include, options.exclude)
     if options.client_state is not None and not options.resumable:
         raise ValueError("client_state is part of a resumable save: add resumable=True.")

@@ -127,5 +127,5 @@ def write(destination, state, format=None, max_shard_size="5GB", side_files=None
     target = Destination(destination, overwrite=overwrite)
     with target.draft(planned) as draft:
         fill(planned, draft.folder, state, **options)
-        target.publish(draft, planned, side_files or {}, [])
+        target.publish(draft, planned, side_files or {}, {})
     return planned

@@ -13,6 +13,7 @@ from tests.support import engines, training
 from tests.support.engines import all_raise, on_first_rank
 from tests.support.folders import RESUMABLE, VERSION_1
 from zeroload import CheckpointError, CheckpointNotFoundError, cli, convert
+from zeroload.formats.reading import read_run
 
 
 @pytest.mark.parametrize("shard", ["model-00001-*", "model-00002-*", "pytorch_model-00002-*"])
@@ -82,13 +83,39 @@ def test_a_run_with_an_export_in_it(writer, tmp_path):
     assert_taken(zeroload.load)
     with all_raise(CheckpointError, "newest save.*only weights.*picks one: step2"):
         zeroload.resume(other, run, missing_ok=True)
-    if writer == "zeroload":
-        copied = shutil.copytree(run, tmp_path / f"copy{dist.get_rank()}", copy_function=shutil.copy)
-        assert_taken(zeroload.load, source=copied)
+    assert_taken(zeroload.load, source=shutil.copytree(run, tmp_path / f"copy{dist.get_rank()}"))
     engines.step(engine)
-    training.save(engine, run, writer, tag="step2")
+    if writer == "zeroload":
+        zeroload.save(engine, run / "step2", resumable=True)
+    else:
+        engine.save_checkpoint(str(run), "step2", save_latest=False)
     with all_raise(CheckpointError, "two saves"):
         zeroload.load(other, run)
+    assert_taken(zeroload.resume)
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_an_export_inside_a_deepspeed_tag(tmp_path):
+    engine, other = training.start("3-bf16"), training.start("3-bf16", seed=1)
+    engines.step(engine, 2)
+    engine.save_checkpoint(str(tmp_path), "last")
+    zeroload.save(engine, tmp_path / "last")
+    assert zeroload.resume(other, tmp_path).global_steps == 2
+    engines.step(engine)
+    engine.save_checkpoint(str(tmp_path), "last")
+    with all_raise(CheckpointError, "two saves"):
+        zeroload.load(other, tmp_path)
+    zeroload.resume(other, tmp_path)
+    engines.assert_same(training.progress(other), training.progress(engine))
+
+
+@pytest.mark.parametrize("how", ["renamed", "without metadata"])
+def test_weights_that_have_lost_their_training_state_are_said_to(how, tmp_path):
+    convert(RESUMABLE, tmp_path, resumable=True)
+    path = tmp_path / "model.safetensors"
+    path.rename(tmp_path / "final.safetensors") if how == "renamed" else save_file(weights(), path)
+    with pytest.raises(CheckpointError, match="doesn't name the training state"):
+        read_run(tmp_path)
 
 
 def test_an_export_that_differs_from_its_tag_where_no_sample_shows_it(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -106,6 +107,50 @@ def test_weights_that_are_not_finite_never_displace_the_last_that_are(value, dty
     convert(with_value(value), tmp_path / "s4", dtype=dtype)  # As for a mask, which holds it in every save.
 
 
+def test_a_value_that_is_nan_on_purpose_leaves_the_others_guarded(tmp_path):
+    unset = {"best_loss": torch.tensor(torch.nan)}
+    for tag, value in enumerate([1, 2, torch.nan, torch.nan]):
+        convert(with_value(value) | unset, tmp_path, tag=f"s{tag}", keep=1)
+    assert tags_in(tmp_path) == {"s1", "s3"}
+    refused(tmp_path / "s1", r"without NaN.* in body\.0\.weight\.", with_value(torch.nan) | unset)
+
+
+@pytest.mark.parametrize("name", ["ema.safetensors", "pytorch_model.bin"])
+def test_the_users_weights_in_a_tag_outlive_it(name, tmp_path):
+    tagged(tmp_path, "s1")
+    torch.save(dict(zeroload.open(RESUMABLE)), tmp_path / "s1" / name)
+    mine = contents_of(tmp_path / "s1")[name]
+    tagged(tmp_path, "s1", "s2", keep=1)
+    assert {name: data for name, data in contents_of(tmp_path / "s1").items() if name[0] != "."} == {name: mine}
+    if name.startswith("ema"):
+        with pytest.raises(CheckpointError, match="weights are gone"):
+            zeroload.open(tmp_path, tag="s1")
+
+
+def test_latest_may_be_a_link(tmp_path):
+    tagged(tmp_path, "s1")
+    (tmp_path / "latest").unlink()
+    (tmp_path / "latest").symlink_to("s1")
+    tagged(tmp_path, "s2", keep=1)
+    assert (tags_in(tmp_path), (tmp_path / "latest").read_text()) == ({"s2"}, "s2")
+
+
+def test_a_job_that_forgot_to_resume_replaces_no_long_run(tmp_path):
+    convert(RESUMABLE, tmp_path, resumable=True)
+    (record,) = tmp_path.glob("*/state.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"global_steps": 9000}))
+    refused(tmp_path, "step 9,000 of a run, and this job is at step 2", RESUMABLE, resumable=True)
+
+
+def test_a_model_replaces_the_old_style_folder_that_it_came_from(tmp_path):
+    config = transformers.BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+    model = transformers.BertForSequenceClassification(config)
+    old = {name.replace("Norm.weight", "Norm.gamma"): value for name, value in model.bert.state_dict().items()}
+    torch.save(old | {"embeddings.position_ids": torch.arange(9)}, tmp_path / "pytorch_model.bin")
+    zeroload.save(model, tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors"]
+
+
 def test_keep_never_gives_the_whole_model_for_a_part(tmp_path):
     tagged(tmp_path, "s1", "s2")
     tagged(tmp_path, "s3", "s4", include="body", keep=1)
@@ -191,7 +236,8 @@ def test_a_folder_is_replaced_only_by_its_like(old, tmp_path):
     refused(tmp_path, "layer3.weight", weights(count=3))
     refused(tmp_path, "other shapes", {name: torch.ones(5, 3) for name in weights()})
     convert({f"module.{name}": torch.ones(9, 7) for name in weights(count=5)}, tmp_path, **old)
-    convert(weights(count=5), tmp_path, dtype="bf16")
+    refused(tmp_path, "other shapes", weights(count=5))
+    convert({name: torch.ones(9, 7) for name in weights(count=5)}, tmp_path, dtype="bf16")
     convert(weights(count=1), tmp_path, overwrite=True)
     assert os.listdir(tmp_path) == ["model.safetensors"]
 

@@ -144,8 +144,11 @@ class Folders(RuleBasedStateMachine):
             if not path.is_file() or path.read_bytes() != files[path]:
                 # Only what a save was told to replace, which is the checkpoint in its own folder.
                 assert path.name != "notes.txt" and not path.name.startswith("renamed"), path
-                assert real in (path.parent, path.parent.parent) or path == self.run / "latest", path
+                assert path.parent == real or path.match(f"{real}/training-*/*") or path == self.run / "latest", path
                 self.mine.discard(path)
+        if after.get(destination) != before.get(destination):  # What a kill left of the old one is replaced too.
+            replaced = (path for path in self.mine if path.parent == real or path.match(f"{real}/training-*/*"))
+            self.mine -= {path for path in replaced if not path.name.startswith(("notes", "renamed"))}
 
     @rule(pick=PICK, name=NAMES, how=st.sampled_from(["copy", "hard links", "rename", "link"]))
     def give_a_folder_another_name(self, pick, name, how):

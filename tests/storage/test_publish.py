@@ -102,6 +102,9 @@ def test_a_hidden_stale_checkpoint_never_shows(tmp_path):
         write(tmp_path / "stale", weights(3), *kind)
         shutil.copytree(tmp_path / "stale", tmp_path / "out", dirs_exist_ok=True)
     write(tmp_path / "out" / "model.safetensors", OLD)
+    with pytest.raises(CheckpointError, match=r"two saves, model\.safetensors and model\.safetensors\.index"):
+        version(tmp_path / "out")
+    (tmp_path / "out" / ".zeroload-draft-00000000-killed").mkdir()  # As when a save got only so far.
     with before_each_operation(lambda operation: version(tmp_path / "out")):
         planned = write(tmp_path / "out", NEW, *KINDS[4])
     assert (version(tmp_path / "out"), set(os.listdir(tmp_path / "out"))) == (1, set(planned.sizes))
@@ -164,7 +167,7 @@ def test_a_second_job_overtakes_the_first_at_any_point(tmp_path):
             try:
                 with before_each_operation(overtake):
                     fill(planned, draft.folder, NEW, writers=1)
-                    Destination(folder).publish(draft, planned, {}, [])
+                    Destination(folder).publish(draft, planned, {}, {})
             except CheckpointError as error:
                 assert "another job" in str(error)
         overtaken = next(calls) > moment

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from zeroload.storage.publish import Draft
 from zeroload.storage.uploads import StoreDraft
 from zeroload.storage.urls import as_url, locate
 
-Flaws = Sequence[tuple[Flaw, str]]
+Flaws = Mapping[str, Flaw]
 
 
 class Destination:
@@ -56,14 +56,16 @@ class Destination:
         self._is_folder = folders.format_of(self.path) is None
         self._home = self.path if self._is_folder else self.path.parent
         self.notes: list[str] = []
+        self.dispensable: Callable[[list[str], Collection[str]], Collection[str]] = lambda old, new: ()
+        """Of an old checkpoint's names, those that the model's library ignores, or reads as one of the new names."""
 
     def new_identity(self) -> Identity:
         is_read_first = self._is_folder or self.path.name in folders.ALL_POINTS
-        return Identity(os.urandom(6).hex(), tags.stamp_of_latest(self._home, self._names()) if is_read_first else None)
+        return Identity(os.urandom(6).hex(), tags.stamp_of_rival(self._home, self._names()) if is_read_first else None)
 
     def check(self, layout: Layout, side_files: Mapping[str, bytes]) -> None:
         """Raise if the save would be wrong there, or would destroy something."""
-        self._judge(layout, side_files, ())
+        self._judge(layout, side_files, {})
 
     @contextlib.contextmanager
     def draft(self, layout: Layout, advanced: Callable[[], None] = lambda: None) -> Iterator[Draft]:
@@ -90,35 +92,40 @@ class Destination:
         self, layout: Layout, side_files: Mapping[str, bytes], flaws: Flaws
     ) -> tuple[Save, str | None, list[str]]:
         """The new save, the identity of the weights that are there, and the files that go."""
-        names, watched, entry = self._names(), [name for _, name in flaws], layout.files[-1].name
+        names, entry = self._names(), layout.files[-1].name
         self._refuse_rivals(entry, names)
-        if self._is_folder:
-            found = survey.saves_in(self._home, names, watched)
-            strays = names.intersection(layout.sizes).difference(*(one.save.files for one in found))
-            found += [
-                survey.save_at(self._home / n, (), watched) for n in sorted(strays) if local.is_file(self._home / n)
-            ]
-            before = found[0].identity if names.intersection(folders.ALL_POINTS) and found else None
-        else:
-            found, before = [survey.save_at(self.path, names, watched)] if local.is_file(self.path) else [], None
-        old = [one.save for one in found] + list(self._others_in_the_way(names, side_files, has_weights=bool(found)))
-        new = Save(
-            "the new save",
-            (*layout.sizes, *side_files),
-            {entry.names: entry.shape for entry in layout.weights}
-            | {(name,): None for name in layout.extras.extra_state},
-            survey.metadata_in_words(layout.extras.metadata),
-            layout.step,
-            flaws[0][0] if flaws else Flaw.NONE,
-        )
-        verdict = ownership.decide([replace(save, is_in_the_way=True) for save in old], [new], self._overwrite)
+        shapes: dict[tuple[str, ...], tuple[int, ...] | None] = {entry.names: entry.shape for entry in layout.weights}
+        shapes |= dict.fromkeys((name,) for name in layout.extras.extra_state)
+        besides = survey.metadata_in_words(layout.extras.metadata)
+        new = Save("the new save", (*layout.sizes, *side_files), shapes, besides, layout.step, flaws)
+        found = self._weights_there(layout, names, flaws)
+        old = [self._candidate(one, new, is_visible=one is found[0]) for one in found]
+        old += (replace(save, is_in_the_way=True) for save in self._others_in_the_way(names, side_files, bool(found)))
+        verdict = ownership.decide(old, [new], self._overwrite)
+        before = found[0].identity if found and found[0].save.files[0] in folders.ALL_POINTS else None
         if verdict.refusals:
-            where = f" The new weights are not finite in {watched[0]}." if watched else ""
             raise CheckpointError(
-                f"Saving to {self.path} would destroy what it doesn't replace: {'; '.join(verdict.refusals)}.{where} "
+                f"Saving to {self.path} would destroy what it doesn't replace: {'; '.join(verdict.refusals)}. "
                 "Nothing was changed. Save to another place, or pass overwrite=True to give that up."
             )
         return new, before, list(dict.fromkeys(name for save in verdict.removed for name in save.files))
+
+    def _weights_there(self, layout: Layout, names: set[str], flaws: Flaws) -> list[survey.Found]:
+        """In a reader's order, and then any stray files that have the new ones' names."""
+        found = survey.saves_in(self._home, names, flaws) if self._is_folder else []
+        strays = names.intersection(layout.sizes) if self._is_folder else {self.path.name}
+        strays = strays.difference(*(one.save.files for one in found))
+        paths = filter(local.is_file, (self._home / name for name in sorted(strays)))
+        return found + [survey.save_at(path, names, flaws) for path in paths]
+
+    def _candidate(self, found: survey.Found, new: Save, is_visible: bool) -> Save:
+        """Another tool's weights that readers pass over, before and after this save, are not in its way."""
+        save, entries = found.save, [name for name in folders.ALL_POINTS if name in (found.save.files[0], *new.files)]
+        is_hidden = not is_visible and entries[1:] == [save.files[0]]
+        old_names, new_names = ([name for names in one.shapes for name in names] for one in (save, new))
+        dispensable = set(self.dispensable(old_names, set(new_names)))
+        shapes = {names: shape for names, shape in save.shapes.items() if dispensable.isdisjoint(names)}
+        return replace(save, shapes=shapes, is_in_the_way=not is_hidden, is_ours=found.is_by_zeroload)
 
     def _others_in_the_way(self, names: set[str], side_files: Mapping[str, bytes], has_weights: bool) -> Iterator[Save]:
         """What the save would spoil besides the weights that it replaces."""

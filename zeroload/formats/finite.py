@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from zeroload import dtypes
 from zeroload.formats.frame import Entry
 from zeroload.formats.stored import StoredTensor
 from zeroload.runs import Run
-from zeroload.storage.ownership import Flaw
+from zeroload.storage.ownership import FLAWS_LISTED, Flaw
 
 # The bits of inf. Those of every NaN are greater, and those of every finite value are less, but for the sign.
 _INF_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 _CHUNK_ELEMENTS = 1 << 18
-# Enough to tell whether other weights have the same flaw.
-_NAMES_KEPT = 8
 
 
 def flaw_in(data: memoryview | bytearray, dtype: str) -> Flaw:
@@ -49,10 +47,11 @@ class Watch:
         if entry_index < len(self._weights) and (flaw := flaw_in(data, self._weights[entry_index].dtype)):
             self._found.add((flaw, self._weights[entry_index].names[0]))
 
-    def worst(self) -> list[tuple[Flaw, str]]:
-        return worst_of([list(self._found)])
+    def worst(self) -> dict[str, Flaw]:
+        return worst_of([{name: flaw for flaw, name in sorted(self._found)}])
 
 
-def worst_of(found: Sequence[list[tuple[Flaw, str]]]) -> list[tuple[Flaw, str]]:
+def worst_of(found: Sequence[Mapping[str, Flaw]]) -> dict[str, Flaw]:
     """The few names with the worst flaws, worst first."""
-    return sorted({one for some in found for one in some}, reverse=True)[:_NAMES_KEPT]
+    worst = {name: flaw for flaw, name in sorted((flaw, name) for some in found for name, flaw in some.items())}
+    return dict(sorted(worst.items(), key=lambda one: (-one[1], one[0]))[:FLAWS_LISTED])

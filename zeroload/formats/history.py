@@ -12,7 +12,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class _Marker(NamedTuple):
     serial: int
     tag: str | None = None
     run: str | None = None
-    flaw: int = 0
+    flaws: Mapping[str, Flaw] = {}
     stamps: dict[str, list[object]] | None = None
 
 
@@ -62,11 +62,9 @@ class History:
         with contextlib.suppress(CheckpointError):  # A run that was moved goes on under its first place's name.
             if before := markers.get(tags.latest(self._run, local.list_folder(self._run)) or ""):
                 run = before.run or run
-        stamps = dict(
-            zip(new.files, local.for_each(folder, lambda n: survey.stamp(folder / n), new.files), strict=True)
-        )
+        stamps = dict(zip(new.files, local.for_each(folder, lambda n: local.stamp(folder / n), new.files), strict=True))
         serial = 1 + max((marker.serial for marker in markers.values()), default=0)
-        marker = {"version": _VERSION, **_Marker(serial, self._tag, run, new.flaw, stamps)._asdict()}
+        marker = {"version": _VERSION, **_Marker(serial, self._tag, run, new.flaws, stamps)._asdict()}
         self._place.put(folder / folders.TAG_MARKER, json.dumps(marker).encode() + b"\n")
         self._place.put(self._run / "latest", self._tag.encode())
         markers.pop(self._tag, None)
@@ -110,10 +108,11 @@ class History:
         try:
             names = local.list_folder(folder)
             found = survey.saves_in(folder, names)
-            if len(found) != 1 or found[0].is_damaged or not found[0].is_by_zeroload:
+            if not found or found[0].is_damaged or not found[0].is_by_zeroload:
                 return None
             save = found[0].save
             sides = [n for n in marker.stamps or _UNSTAMPED_SIDE_FILES if n in names and n not in save.files]
+            sides = sides if len(found) == 1 else []  # The user's weights need the config too.
             same = [name for name in (*save.files, *sides) if self._is_as_written(folder, name, marker)]
         except CheckpointError:
             return None
@@ -122,13 +121,13 @@ class History:
         # What has lost part of its training state is no stand-in for a tag that can be resumed.
         is_whole = all(name in same for name in marker.stamps or () if "/" in name)
         save = replace(save, files=(*same, folders.TAG_MARKER), step=save.step if is_whole else None)
-        return found[0]._replace(save=replace(save, flaw=Flaw(marker.flaw)))
+        return found[0]._replace(save=replace(save, flaws=marker.flaws))
 
     def _is_as_written(self, folder: Path, name: str, marker: _Marker) -> bool:
         if os.path.islink(folder / name) or not local.is_file(folder / name):
             return False
         if marker.stamps is not None:
-            return survey.stamp(folder / name) == marker.stamps.get(name)
+            return local.stamp(folder / name) == marker.stamps.get(name)
         if as_url(folder):
             return True
         return os.path.getmtime(folder / name) < os.path.getmtime(folder / folders.TAG_MARKER) + _UNSTAMPED_SECONDS
@@ -136,10 +135,13 @@ class History:
     def _remove(self, folder: Path, files: tuple[str, ...], identity: str) -> None:
         """Its entry point goes first, so that no reader takes what a kill leaves. The journal has the rest cleared."""
         draft = drafts.new_name()
-        sizes = {name: None if folders.is_weights_or_state(name) else survey.stamp(folder / name)[0] for name in files}
+        sizes = {name: None if folders.is_weights_or_state(name) else local.stamp(folder / name)[0] for name in files}
         self._place.start_draft(folder, draft, Journal([identity, None], sizes).encode())
         self._place.remove(folder, files[:1])
         self._place.remove(folder, files[1:])
+        if any(name.endswith(folders.WEIGHTS_SUFFIXES) for name in local.list_folder(folder)):
+            # Or readers would take the user's own file for this tag.
+            self._place.put(folder / folders.TAG_MARKER, json.dumps({"version": _VERSION, "removed": True}).encode())
         self._place.end_draft(folder, draft)
 
     def _clear_up(self, folder: Path) -> None:
@@ -171,6 +173,8 @@ def _read_marker(folder: Path) -> _Marker | None:
     match values:
         case int(serial):
             return _Marker(serial)
-        case {"version": 2, "serial": int(n), "tag": str(tag), "run": str(run), "flaw": 0 | 1 | 2, "stamps": dict()}:
-            return _Marker(n, tag, run, values["flaw"], values["stamps"])
+        case {"version": 2, "serial": int(serial), "tag": str(tag), "run": str(run), "flaws": {}, "stamps": {}}:
+            with contextlib.suppress(ValueError):
+                flaws = {name: Flaw(flaw) for name, flaw in values["flaws"].items()}
+                return _Marker(serial, tag, run, flaws, values["stamps"])
     return None

@@ -31,7 +31,7 @@ class Identity(NamedTuple):
 
     save: str
     after: str | None = None
-    """The stamp of the tag that `latest` names in the same folder, to show that this save is the newer."""
+    """The stamp of the other checkpoint that the same folder stands for, to show that this save is the newer."""
 
 
 class PlannedFile(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zeroload.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError, shorten
-from zeroload.formats import attaching, distributed, exports, safetensors_file, tags, torch_file
+from zeroload.formats import attaching, distributed, exports, safetensors_file, survey, tags, torch_file
 from zeroload.formats.sniffing import kind_of
 from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.training import Training
@@ -60,6 +60,11 @@ def read_run(path: Path, tag: str | None = None) -> tuple[Contents, Training[Sto
     contents = None
     try:
         contents = read(path, tag=tag, resuming=True)
+        if not contents.training and (state := _unused_state(contents)):
+            raise SourceError(
+                f"{contents.label} doesn't name the training state in {state}, as after it was renamed, or written "
+                "again without its metadata. Give it that back, or take the weights alone with zeroload.load."
+            )
         if newest and not contents.training:
             raise CheckpointError(f"The newest save, {contents.label}, holds only weights, which zeroload.load takes.")
         return contents, contents.training() if contents.training else None
@@ -74,6 +79,14 @@ def read_run(path: Path, tag: str | None = None) -> tuple[Contents, Training[Sto
         raise _damaged_tag(path, str(tag or newest), error, resumable=True) from error
 
 
+def _unused_state(contents: Contents) -> Path | None:
+    """If weights of ours name no state, they were saved without."""
+    if "writer" in contents.facts and Path(contents.label).name in folders.ALL_POINTS:
+        return None
+    found = (home / name for home in contents.homes for name in sorted(list_folder(home)))
+    return next((one for one in found if one.name.startswith(folders.STATE_PREFIX) and is_folder(one)), None)
+
+
 def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, resuming: bool = False) -> Contents:
     # A listing made while a save switches the entry point can show neither the old one nor the new.
     for _ in range(2):
@@ -83,12 +96,9 @@ def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, re
         if name := folders.entry_point(folder, names):
             contents = _read_file(files, folder / name, key)
             contents.homes = [folder]
-            if zero_files.is_tag(names) and contents.training:
-                raise SourceError(f"{folder} holds both a resumable save and a DeepSpeed checkpoint. Remove the older.")
-            if zero_files.is_tag(names):
-                contents.notes.append(f"Took {name}, and not DeepSpeed's checkpoint, which its model_states.pt picks.")
-            has_tag = key is None and not names.isdisjoint(tags.POINTERS)
-            return _own_or_tag(files, folder, names, contents, depth, resuming) if has_tag else contents
+            _require_none_hidden(folder, name, names)
+            has_rival = key is None and (zero_files.is_tag(names) or not names.isdisjoint(tags.POINTERS))
+            return _own_or_tag(files, folder, names, contents, depth, resuming) if has_rival else contents
         if zero_files.is_tag(names):
             return read_deepspeed(files, folder, names, key)
         if distributed.METADATA_NAME in names:
@@ -99,7 +109,8 @@ def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, re
         weights = {name for name in names if name.endswith(folders.WEIGHTS_SUFFIXES)}
         if any(name.startswith(DRAFT_PREFIX) for name in names) and all(map(SHARD.fullmatch, weights)):
             names -= weights  # A first save, whose index has yet to come.
-        if name := folders.only_checkpoint(str(folder), names):
+        # In what was a tag, another weights file is the user's, and not the save that the tag stands for.
+        if folders.TAG_MARKER not in names and (name := folders.only_checkpoint(str(folder), names)):
             contents = _read_file(files, folder / name, key)
             contents.homes = [folder]
             return contents
@@ -111,8 +122,19 @@ def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, re
     held = sorted(name for name in names if not name.startswith(DRAFT_PREFIX))
     # With a draft, it is a first save that was killed.
     if len(held) == len(names) and any(name.startswith(tags.TRACES) for name in names):
-        raise CheckpointError(f"{folder} was a checkpoint, but its weights are gone. Copy them again, or remove it.")
+        raise CheckpointError(
+            f"{folder} was a checkpoint, but its weights are gone or renamed. Put them back, or pass a file's own path."
+        )
     raise CheckpointNotFoundError(f"There is no checkpoint in {folder}: it holds {shorten(held) or 'nothing'}.")
+
+
+def _require_none_hidden(folder: Path, entry: str, names: set[str]) -> None:
+    """A save of ours removes the other form of its weights, so only a copy that deletes nothing leaves both."""
+    index = entry + folders.INDEX_SUFFIX
+    if index in names and not any(name.startswith(DRAFT_PREFIX) for name in names):
+        hidden = survey.save_at(folder / index, names)
+        if hidden.is_by_zeroload and not hidden.is_damaged:
+            raise SourceError(f"{folder} holds two saves, {entry} and {index}. Remove the older, or pass one's path.")
 
 
 def _read_tag(files: Files, run: Path, tag: str, key: str | None, depth: int = 0, resuming: bool = False) -> Contents:
@@ -161,21 +183,24 @@ def _whole_tags(run: Path, but: str | None, resumable: bool) -> Iterator[str]:
 
 
 def _own_or_tag(files: Files, folder: Path, names: set[str], own: Contents, depth: int, resuming: bool) -> Contents:
-    """A folder has weights of its own, and `latest` too. No two verbs may take it for different saves.
+    """A folder has weights of its own, and `latest` or DeepSpeed's files too. No two verbs may take different saves.
 
     The weights count if they say that they are the newer, and both count if they are one save. Otherwise only `resume`
     can choose, since only the tag can be resumed.
     """
-    is_newer = own.facts.get("after", "") == tags.stamp_of_latest(folder, names)
+    is_newer = own.facts.get("after", "") == tags.stamp_of_rival(folder, names)
     if is_newer and (own.training or not resuming):
         return own
     # The Trainer writes both at once.
     is_trainers = folders.TRAINER_STATE_NAME in names and own.facts.get("writer") != "zeroload"
     tag = None
     try:
-        tag = tags.latest(folder, names) or ""
-        tags.require_one_model(folder, tag, names)
-        other = _read_tag(files, folder, tag, None, depth, resuming)
+        if zero_files.is_tag(names):
+            other, way = read_deepspeed(files, folder, names, None), "a *_model_states.pt"
+        else:
+            tag = tags.latest(folder, names) or ""
+            tags.require_one_model(folder, tag, names)
+            other, way = _read_tag(files, folder, tag, None, depth, resuming), f"tag={tag!r}"
     except ZeroloadError as error:
         if resuming and not own.training:
             raise
@@ -183,7 +208,7 @@ def _own_or_tag(files: Files, folder: Path, names: set[str], own: Contents, dept
             raise _damaged_tag(folder, tag, error, offer=not depth) from error
         own.notes.append(f"Took {own.label}. The checkpoint beside it can't be read: {error}")
         return own
-    choose = f"Pass {own.label} for the first, or tag={tag!r} for the second."
+    choose = f"Pass {own.label} for the first, or {way} for the second."
     likeness = exports.likeness(own, other)
     if is_trainers and not other.unreadable and (likeness > 0.5 or (resuming and exports.fits(own, other))):
         return exports.joined(own, other, whole=True)
@@ -193,9 +218,9 @@ def _own_or_tag(files: Files, folder: Path, names: set[str], own: Contents, dept
         return other
     is_stripped = not other.unreadable.keys().isdisjoint(own.tensors)  # As when its optimizer's files were deleted.
     if is_newer or is_trainers or is_stripped:
-        own.notes.append(f"Took {own.label}, and not the checkpoint beside it, which tag={tag!r} picks.")
+        own.notes.append(f"Took {own.label}, and not the checkpoint beside it, which {way} picks.")
         return own
-    raise SourceError(f"{folder} holds two saves: weights of its own, and also tags, which may be newer. {choose}")
+    raise SourceError(f"{folder} holds two saves: weights of its own, and a checkpoint that may be newer. {choose}")
 
 
 def _read_zero(checkpoint: zero.ZeroCheckpoint, key: str | None) -> Contents:

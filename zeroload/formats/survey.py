@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zeroload.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.formats import finite, nested, safetensors_file, torch_file, training
@@ -67,7 +67,7 @@ def save_at(entry: Path, names: Collection[str], watched: Collection[str] = ()) 
         {ties: shape for part in parts for ties, shape in _shapes(part.contents)},
         tuple(dict.fromkeys(what for part in parts for what in part.besides)),
         step,
-        max((_flaw(part.contents, watched) for part in parts), default=Flaw.NONE),
+        {name: flaw for part in parts for name, flaw in _flaws(part.contents, watched) if flaw},
     )
     is_damaged = is_damaged or any(part.is_damaged for part in parts)
     is_by_zeroload = all(part.contents.facts.get("writer") == "zeroload" for part in parts)
@@ -91,16 +91,10 @@ def left_over(folder: Path, journals: Iterable[Journal]) -> list[Save]:
     def is_left(name: str, size: int | None) -> bool:
         if name in in_use or not local.is_file(folder / name):
             return False
-        return size is None or (not found and stamp(folder / name)[0] == size)
+        return size is None or (not found and local.stamp(folder / name)[0] == size)
 
     files = {name: size for one in journals if identity_of(found) in one.saves for name, size in one.files.items()}
     return [Save(str(folder), tuple(name for name, size in files.items() if is_left(name, size)), is_ours=True)]
-
-
-def stamp(path: Path) -> list[Any]:
-    """A file's size, and its time or its ETag. Whatever writes to the file changes it, and moving it doesn't."""
-    with contextlib.closing(File(path)) as file:
-        return list(file.version[1:])
 
 
 def metadata_in_words(metadata: Mapping[str, str]) -> tuple[str, ...]:
@@ -146,8 +140,8 @@ def _shapes(contents: Contents) -> Iterable[tuple[tuple[str, ...], tuple[int, ..
     yield from (((name,), None) for name in (*contents.extra_state, *contents.unreadable))
 
 
-def _flaw(contents: Contents, watched: Collection[str]) -> Flaw:
-    return max((finite.flaw_of(contents.tensors[n]) for n in watched if n in contents.tensors), default=Flaw.NONE)
+def _flaws(contents: Contents, watched: Collection[str]) -> Iterable[tuple[str, Flaw]]:
+    return ((name, finite.flaw_of(contents.tensors[name])) for name in watched if name in contents.tensors)
 
 
 def _state(folder: Path, name: str, names: Collection[str]) -> tuple[list[str], int | None]:

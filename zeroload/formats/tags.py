@@ -10,10 +10,10 @@ import re
 from pathlib import Path
 
 from zeroload.errors import CheckpointError, shorten
-from zeroload.formats.zero.files import is_tag
+from zeroload.formats.zero.files import is_model_file, is_tag
 from zeroload.storage import folder as folders
 from zeroload.storage.folder import stays_inside
-from zeroload.storage.local import File, SourceError, for_each, is_file, is_folder, list_folder
+from zeroload.storage.local import File, SourceError, for_each, is_folder, list_folder, stamp
 from zeroload.storage.urls import as_url
 
 # `ds_to_universal` writes the second.
@@ -40,15 +40,17 @@ def require_one_model(folder: Path, tag: str, names: set[str]) -> None:
         )
 
 
-def stamp_of_latest(folder: Path, names: set[str]) -> str | None:
-    """It changes whenever a tag is saved. For a tag of ours, it is the same in a copy of the run."""
+def stamp_of_rival(folder: Path, names: set[str]) -> str | None:
+    """Of the checkpoint that a folder stands for besides its own weights. It changes whenever that is saved again."""
     with contextlib.suppress(CheckpointError):
-        if tag := latest(folder, names):
-            marker = folder / tag / folders.TAG_MARKER
-            is_ours = is_file(marker)
-            with contextlib.closing(File(marker if is_ours else folder / min(names.intersection(POINTERS)))) as file:
-                facts = file.read(0, min(file.size, _POINTER_BYTES)) if is_ours else file.version[1:]
-            return hashlib.sha256(repr((tag, facts)).encode()).hexdigest()[:16]
+        tag = "" if is_tag(names) else latest(folder, names)
+        if tag is not None:
+            inside = sorted(list_folder(folder / tag) if tag else names)
+            first = [name for name in inside if tag and name in folders.ALL_POINTS] + [*filter(is_model_file, inside)][
+                :1
+            ]
+            stamps = [(name, stamp(folder / tag / name)) for name in first]
+            return hashlib.sha256(repr((tag, stamps)).encode()).hexdigest()[:16]
     return None
 
 

@@ -6,12 +6,15 @@ import copy
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from zeroload.mapping import resolve_prefixes
+
 # Buffers that old checkpoints store and today's models compute.
 _COMPUTED_BUFFERS = ("rotary_emb.inv_freq", "position_ids")
+_LEGACY_NORM = {"gamma": "weight", "beta": "bias"}
 
 
 def is_transformers(model: Any) -> bool:
@@ -37,6 +40,17 @@ def may_be_unexpected(model: Any, names: list[str]) -> set[str]:
         buffers = [name for name, _ in model.named_buffers()]
         patterns += [rf"(^|\.){re.escape(end)}$" for end in _COMPUTED_BUFFERS if any(b.endswith(end) for b in buffers)]
     return _searched(patterns, names)
+
+
+def dispensable(model: Any, old_names: list[str], new_names: Collection[str]) -> set[str]:
+    """Of an old checkpoint's names, those that `from_pretrained` ignores, or reads as one of the new ones."""
+    if not is_transformers(model):
+        return set()
+    absent = [name for name in old_names if name not in new_names]
+    modern = {re.sub(r"(LayerNorm\.)(gamma|beta)$", lambda m: m[1] + _LEGACY_NORM[m[2]], name): name for name in absent}
+    resolved = resolve_prefixes(modern, new_names, base_prefix(model))
+    renamed = {old for name, old in modern.items() if resolved.get(name, name) in new_names}
+    return renamed | may_be_unexpected(model, absent) | never_saved(model)
 
 
 def _searched(patterns: list[str], names: Iterable[str]) -> set[str]:

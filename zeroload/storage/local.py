@@ -72,6 +72,12 @@ def list_folder(folder: Path) -> set[str]:
         raise cannot_read(folder, error) from error
 
 
+def stamp(path: Path) -> list[Any]:
+    """A file's size, and its time or its ETag. Whatever writes to the file changes it, and moving it doesn't."""
+    with contextlib.closing(File(path)) as file:
+        return list(file.version[1:])
+
+
 def for_each(place: object, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
     """The results in order. They are made several at once if `place` is in a store."""
     if not as_url(place):

@@ -14,9 +14,14 @@ from typing import NamedTuple
 from zeroload.errors import shorten
 from zeroload.mapping import resolve_prefixes
 
+# Of the tensors that are not finite, so many are named. That is enough to tell whether other weights are better.
+FLAWS_LISTED = 8
+# A script that is being tried out is started afresh into the same folder. A longer run that is, forgot to resume.
+_TRIAL_STEPS = 100
+
 
 class Flaw(IntEnum):
-    """The worst value in some weights. A mask holds inf on purpose, so there are two grades."""
+    """The worst value in a tensor. A mask holds inf on purpose, so there are two grades."""
 
     NONE = 0
     INF = 1
@@ -35,7 +40,8 @@ class Save:
     """What else it holds, in words."""
     step: int | None = None
     """None unless it has training state."""
-    flaw: Flaw = Flaw.NONE
+    flaws: Mapping[str, Flaw] = field(default_factory=dict)
+    """The worst few tensors."""
     is_in_the_way: bool = False
     """Whether the new save can't be published unless it goes."""
     is_ours: bool = False
@@ -67,9 +73,8 @@ def _lost(old: Save, new: Save) -> list[str]:
     lost = [what for what in old.besides if what not in new.besides]
     if old.step is not None and new.step is None:
         lost.append("training state, which only a save with resumable=True replaces")
-    # A job that forgot to resume must not prune the run. To save in the same place again is to ask for a replacement.
-    elif old.step is not None and new.step is not None and old.step > new.step and not old.is_in_the_way:
-        lost.append("a later step")
+    elif old.step is not None and new.step is not None and old.step > new.step + _TRIAL_STEPS * old.is_in_the_way:
+        lost.append(f"step {old.step:,} of a run, and this job is at step {new.step:,} (did it resume?)")
     shapes = {name: shape for names, shape in new.shapes.items() for name in names}
     unwrapped = resolve_prefixes([name for names in old.shapes for name in names], shapes)
     absent, reshaped = [], []
@@ -77,12 +82,14 @@ def _lost(old: Save, new: Save) -> list[str]:
         found = [shapes[now] for name in names if (now := unwrapped.get(name, name)) in shapes]
         if not found:
             absent.append(names[0])
-        elif shape and found[0] and shape[1:] != found[0][1:]:  # A vocabulary may grow.
+        elif shape and found[0] and (shape[1:] != found[0][1:] or shape[0] > found[0][0]):  # A vocabulary may grow.
             reshaped.append(names[0])
     if absent:
         lost.append(f"{len(absent):,} tensors that the new save lacks ({shorten(absent)})")
-    elif 2 * len(reshaped) > sum(len(shape or ()) > 1 for shape in old.shapes.values()):
+    elif 2 * len(reshaped) > len(old.shapes):
         lost.append(f"a model of other shapes ({shorten(reshaped)})")
-    if old.shapes and old.flaw < new.flaw:
-        lost.append(f"weights without {'NaN' if new.flaw is Flaw.NAN else 'inf'}, which the new ones have")
+    unlisted = min(old.flaws.values()) if len(old.flaws) >= FLAWS_LISTED else Flaw.NONE
+    if old.shapes and (worse := [name for name, flaw in new.flaws.items() if old.flaws.get(name, unlisted) < flaw]):
+        value = "NaN" if new.flaws[worse[0]] is Flaw.NAN else "inf"
+        lost.append(f"weights without {value}, which the new ones have in {shorten(worse)}")
     return lost

@@ -177,7 +177,7 @@ class Draft:
         if self._layout.is_folder and os.path.lexists(destination) and not destination.is_dir():
             raise CheckpointError(f"Can't save a folder at {destination}: a file is there. Choose another name.")
         for name in self._layout.sizes:
-            if (self._home / name).is_dir():
+            if (self._home / name).is_dir() and not (self._home / name).is_symlink():
                 raise CheckpointError(f"Can't save a file at {self._home / name}: a folder is there. Move it away.")
         self._check_config()
 
