@@ -131,7 +131,7 @@ def run_load_hooks(
 def _require_range(name: str, held: StandIn, value: torch.Tensor) -> None:
     """Once a hook has computed with a stand-in, a copy into it casts at once, where the load's own check can't see."""
     may_overflow = held._value is not None and casting.overflow_limit(value.dtype, held.dtype)
-    if may_overflow and casting.overflows(value.cpu(), held.dtype):
+    if may_overflow and casting.overflows(value.cpu().reshape(-1), held.dtype):
         raise MismatchError(
             f"Finite values of {name} are too large for {held.dtype}. Give the model a type with a wider range, or "
             "load another checkpoint."

@@ -134,19 +134,12 @@ def standing_in(
                     made[tensor] = stand_in
                 if tensor in made:
                     places[prefix + key] = held, key
-    # Hooks get the names that we use, which have no trace of a wrapper.
-    tables: list[dict[str, Any]] = [model.modules[prefix]._modules for prefix in prefixes]
-    wrapped = [(table, key, one) for table in tables for key, one in table.items() if wrappers.inside(one)[1]]
     try:
-        for table, key, child in wrapped:
-            table[key] = wrappers.inside(child)[0]
         for name, (held, key) in places.items():
             held[key] = made[model.by_name[name]]
-        with torch.no_grad():
+        with torch.no_grad(), wrappers.removed(model.modules[prefix] for prefix in prefixes):
             yield places
     finally:
-        for table, key, child in wrapped:
-            table[key] = child
         for name, (held, key) in places.items():
             held[key] = model.by_name[name].tensor
         originals = {id(stand_in): tensor.tensor for tensor, stand_in in made.items()}

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from torch import nn
 
 _INNER = {
@@ -18,6 +22,20 @@ def inside(module: nn.Module) -> tuple[nn.Module, str]:
     while (child := _child_of(type(module))) and _is_bare(vars(module), child):
         module, prefix = vars(module)["_modules"][child], f"{prefix}{child}."
     return module, prefix
+
+
+@contextmanager
+def removed(parents: Iterable[nn.Module]) -> Iterator[None]:
+    """Take the wrappers off their children, for code that walks the modules and is to arrive at our names."""
+    tables: list[dict[str, Any]] = [parent._modules for parent in parents]
+    wrapped = [(table, key, child) for table in tables for key, child in table.items() if inside(child)[1]]
+    try:
+        for table, key, child in wrapped:
+            table[key] = inside(child)[0]
+        yield
+    finally:
+        for table, key, child in wrapped:
+            table[key] = child
 
 
 def _child_of(kind: type) -> str | None:
