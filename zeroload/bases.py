@@ -41,7 +41,7 @@ def left_out(call: Call, export: Export, selection: Selection) -> set[LiveTensor
     origins = {origin for tensor in export.tensors for origin in derived.origins(tensor.source)}
     pieces = (memory.pieces[0] for origin in origins for memory in shards.memories(origin))
     read = {id((piece.weight or piece).memory) for piece in pieces}
-    # What a hook computed may have been made from any tensor under it. A buffer that it drops is not wanted.
+    # What a hook computed may have been made from any tensor under it.
     computes = any(isinstance(origin, Computed | derived.Deferred) for origin in origins)
     hooked = tuple(export.hooked)
     own = [
@@ -49,10 +49,7 @@ def left_out(call: Call, export: Export, selection: Selection) -> set[LiveTensor
         for tensor, shard in model.held()
         if not (shard.updated and shard.tensor.requires_grad)
         and id(shard.weight.memory) not in read
-        and not (
-            (computes or not tensor.is_parameter)
-            and any(name.startswith(hooked) and name in selection for name in tensor.names)
-        )
+        and not (computes and any(name.startswith(hooked) and name in selection for name in tensor.names))
     ]
     return {model.by_name[name] for names in model.of_all_ranks(call.team, "what is left out", own) for name in names}
 
@@ -61,11 +58,18 @@ def describe(
     call: Call, absent: Container[LiveTensor], rename: Rename
 ) -> tuple[dict[str, Source], dict[str, list[int]]]:
     """The samples of the frozen parameters among `absent`, and the parameters' shapes."""
-    frozen = [tensor for tensor in call.model.tensors if tensor in absent and tensor.is_parameter]
+    frozen = [
+        tensor for tensor in call.model.tensors if tensor in absent and (tensor.is_parameter or _is_packed(tensor))
+    ]
     by_name = {tensor.names[0]: tensor for tensor in frozen if math.prod(tensor.shape) and not _is_idle(call, tensor)}
     names = new_names(by_name, rename)
     samples = {new: _samples(call, shards.reading(by_name[old]), by_name[old].shape) for old, new in names.items()}
     return samples, {new: list(by_name[old].shape) for old, new in names.items()}
+
+
+def _is_packed(buffer: LiveTensor) -> bool:
+    """Some quantizers keep the weights in buffers. Other buffers may change as the model trains."""
+    return len(buffer.shape) > 1 and buffer.dtype in ("int8", "uint8", "int32")
 
 
 def _is_idle(call: Call, tensor: LiveTensor) -> bool:

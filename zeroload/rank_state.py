@@ -1,7 +1,7 @@
 """What each rank has for itself: random generators, buffers and extra state.
 
-The weights hold rank 0's buffers and extra state. Those that differ between ranks, and the buffers that an adapter's
-file has no place for, go into the training state with a row for each rank.
+The weights hold rank 0's buffers and extra state. Those that differ between ranks also go into the training state, with
+a row for each rank.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from zeroload.call import Call
 from zeroload.errors import UnsupportedError, shorten
 from zeroload.formats import plain, rows
 from zeroload.formats.memory import MemoryTensor, as_stored, as_tensor
-from zeroload.formats.training import BUFFERS, BY_RANK, RANDOM, Training
+from zeroload.formats.training import BY_RANK, RANDOM, Training
 from zeroload.live import randomness
 from zeroload.live.tensors import LiveTensor, Piece
 from zeroload.mapping import Selection
@@ -35,7 +35,7 @@ def describe(
 ) -> dict[str, dict[str, Source]]:
     """Collective. The tensors by role. `names` maps the model's names that are saved to those that are written."""
     team, model = call.team, call.model
-    buffers = [tensor for tensor in _buffers(call) if any(name in names for name in tensor.names)]
+    buffers = [tensor for tensor in _buffers(call) if tensor not in left_out and names.keys() & tensor.names]
     owners = model.with_extra_state("get_extra_state")
     extra = {name: _encoded(name, module.get_extra_state()) for name, module in owners.items() if name in names}
     signs = {name: (len(row), zlib.crc32(row)) for name, row in extra.items()}
@@ -43,18 +43,15 @@ def describe(
     differing = team.meet("comparing the ranks' buffers", signs, _differing) if buffers or extra else {}
 
     generators = randomness.generators(where)
-    roles: dict[str, dict[str, Source]] = {BY_RANK: {}, BUFFERS: {}}
-    roles[RANDOM] = {name: _rows(call, team.ranks, state.shape, state) for name, state in generators.items()}
-    for tensor in buffers:
-        if tensor.names[0] in differing or tensor in left_out:
-            holders = _holders(tensor)[: None if tensor.names[0] in differing else 1]
-            source = _rows(call, holders, tensor.shape, tensor.tensor)
-            written = (names[name] for name in tensor.names if name in names)
-            roles[BUFFERS if tensor in left_out else BY_RANK] |= dict.fromkeys(written, source)
+    random: dict[str, Source] = {name: _rows(call, team.ranks, one.shape, one) for name, one in generators.items()}
+    by_rank: dict[str, Source] = {}
+    for tensor in (tensor for tensor in buffers if tensor.names[0] in differing):
+        written = (names[name] for name in tensor.names if name in names)
+        by_rank |= dict.fromkeys(written, _rows(call, _holders(tensor), tensor.shape, tensor.tensor))
     for name in (name for name in extra if name in differing):
         row = torch.frombuffer(bytearray(extra[name].ljust(differing[name])), dtype=torch.uint8)
-        roles[BY_RANK][names[name]] = _rows(call, team.ranks, row.shape, row)
-    return roles
+        by_rank[names[name]] = _rows(call, team.ranks, row.shape, row)
+    return {BY_RANK: by_rank, RANDOM: random}
 
 
 def restore(
@@ -66,31 +63,18 @@ def restore(
     report: ResumeReport,
 ) -> None:
     """Collective, after the weights are loaded."""
-    by_rank, left_out = (
-        {name: source for name, source in training.tensors.get(role, {}).items() if name in selection}
-        for role in (BY_RANK, BUFFERS)
-    )
+    by_rank = {name: source for name, source in training.tensors.get(BY_RANK, {}).items() if name in selection}
+    buffers = {name: t for t in _buffers(call) if t in loaded for name in t.names if name in by_rank}
+    owners = {name: one for name, one in call.model.with_extra_state("set_extra_state").items() if name in by_rank}
+    counts = {name: len(_holders(tensor)) for name, tensor in buffers.items()} | dict.fromkeys(owners, call.team.size)
     same_ranks = training.record.settings.get("world_size") == call.team.size
-    wanted, shared = [], []
-    for tensor in _buffers(call) if by_rank or left_out else ():
-        name = next((name for name in tensor.names if name in left_out or (name in by_rank and tensor in loaded)), None)
-        if name is None:
-            continue
-        source = left_out.get(name) or by_rank[name]
-        has_own = same_ranks and source.shape[:1] == (len(_holders(tensor)),)
-        shared += [name] if not has_own and source.shape[:1] != (1,) else []
-        if has_own or name in left_out:
-            wanted.append((name, tensor, source, has_own))
+    own = {name: by_rank[name] for name, count in counts.items() if same_ranks and by_rank[name].shape[:1] == (count,)}
+    wanted = [(name, tensor, own[name]) for name, tensor in buffers.items() if name in own]
     for batch in plan.batches(wanted, lambda one: one[2].nbytes // one[2].shape[0], plan.BATCH_BYTES):
-        _restore_buffers(call, batch, left_out)
-
-    owners = {
-        name: module for name, module in call.model.with_extra_state("set_extra_state").items() if name in by_rank
-    }
-    own = {name: by_rank[name] for name in owners if same_ranks and by_rank[name].shape[:1] == (call.team.size,)}
-    for name, row in _own_rows(call, own).items():
+        _restore_buffers(call, batch)
+    for name, row in _own_rows(call, {name: own[name] for name in owners if name in own}).items():
         owners[name].set_extra_state(plain.thaw(rows.decode(row.numpy().tobytes()), as_tensor))
-    if shared := shared + [name for name in owners if name not in own]:
+    if shared := [name for name in counts if name not in own]:
         report.notes.append(f"The number of ranks has changed, so all have rank 0's {shorten(shared)}.")
 
     saved = training.tensors.get(RANDOM, {})
@@ -106,15 +90,14 @@ def restore(
         report.notes.append(f"The random state was not restored: {why}.")
 
 
-def _restore_buffers(call: Call, batch: list[tuple[str, LiveTensor, Source, bool]], left_out: Container[str]) -> None:
+def _restore_buffers(call: Call, batch: list[tuple[str, LiveTensor, Source]]) -> None:
     moves, read = [], []
-    for name, tensor, source, has_own in batch:
-        first, holders = _new_row(source), _holders(tensor)
-        own = _new_row(source) if has_own else first
+    for name, tensor, source in batch:
+        first, own, holders = _new_row(source), _new_row(source), _holders(tensor)
         run = Run(0, first.numel())
         piece = Piece(Placement(holders), run if call.team.rank in holders else Run(0, 0), first)
         moves.append(Move(name, source, Memory(source.shape, [piece]), run))
-        moves += [Move(name, source, _rows(call, holders, own.shape, own), source.whole)] if has_own else []
+        moves.append(Move(name, source, _rows(call, holders, own.shape, own), source.whole))
         read += [(name, first, own)] if call.team.rank in holders else []
     derived.carry_out(call.mover, moves, call.mover.move)
     call.mover.synchronize()
@@ -122,7 +105,7 @@ def _restore_buffers(call: Call, batch: list[tuple[str, LiveTensor, Source, bool
         key = name.rpartition(".")[2]
         buffer = call.model.modules[name.removesuffix(key)].get_buffer(key)  # A load hook may have replaced it.
         # A buffer that was edited in the weights' file is no longer rank 0's, and then it wins.
-        if buffer.shape == own.shape and (name in left_out or same_values(buffer.cpu(), first.to(buffer.dtype))):
+        if buffer.shape == own.shape and same_values(buffer.cpu(), first.to(buffer.dtype)):
             buffer.detach().copy_(own)
 
 

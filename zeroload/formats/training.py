@@ -25,7 +25,7 @@ U = TypeVar("U")
 VERSION = 2
 RECORD_NAME = "state.json"
 MASTERS, RANDOM, MOMENT = "masters", "random", "optimizer."
-BY_RANK, BUFFERS, SAMPLES = "by_rank", "buffers", "samples"
+BY_RANK, SAMPLES = "by_rank", "samples"
 AGES_KEY = "zeroload_ages"
 """In an optimizer's state dict: the name, first element and scalars of what steps apart from its flat tensor."""
 ADAM = "Adam"
@@ -81,7 +81,7 @@ _SINCE_VERSION_2 = {"default_lr", "helpers", "sampled", "save"}
 class Training(Generic[T]):
     record: Record
     tensors: dict[str, dict[str, T]]
-    """By role and name. A moment's role is `MOMENT` and its key; `RANDOM`, `BY_RANK` and `BUFFERS` have ranks' rows."""
+    """By role and name. A moment's role is `MOMENT` and its key; under `RANDOM` and `BY_RANK`, each rank has a row."""
 
     @property
     def moments(self) -> dict[str, dict[str, T]]:
@@ -90,7 +90,7 @@ class Training(Generic[T]):
     def parameter_names(self) -> list[str]:
         """Of all the model's tensors and extra state that it knows anything about."""
         trained = (name for cohort in self.record.cohorts for name in cohort.names)
-        others = (name for role in (BY_RANK, BUFFERS, SAMPLES) for name in self.tensors.get(role, ()))
+        others = (name for role in (BY_RANK, SAMPLES) for name in self.tensors.get(role, ()))
         return list(dict.fromkeys([*trained, *others]))
 
     def distinct(self) -> list[tuple[str, tuple[str, ...], T]]:
