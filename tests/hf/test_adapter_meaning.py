@@ -143,6 +143,20 @@ def test_weights_unfrozen_by_hand_go_with_the_adapter(inside, tmp_path):
         engines.assert_same(hf.files_of(tmp_path / str(at)), hf.files_of(tmp_path / "adapter"))
 
 
+def test_a_run_gets_its_frozen_adapters_back(tmp_path):
+    def start(seed):
+        model = get_peft_model(hf.tiny("llama"), lora())
+        torch.manual_seed(seed)
+        model.add_adapter("ref", lora(modules_to_save=["lm_head"], init_lora_weights=False))
+        return trained(model)
+
+    engine, resumed = start(1), start(2)
+    zeroload.save(engine, tmp_path, resumable=True)
+    zeroload.resume(resumed, tmp_path)
+    engines.assert_same(hf.gathered(resumed.module), hf.gathered(engine.module))
+    close(PeftModel.from_pretrained(hf.tiny("llama"), tmp_path), engine)
+
+
 def test_running_statistics_and_biases_go_with_the_adapter(tmp_path):
     def base():
         torch.manual_seed(0)

@@ -60,6 +60,7 @@ def test_a_frozen_adapter_that_changed_is_resumed(folder):
 
     unbroken = run(folder, make, callbacks=[OnStep(1, copy)], max_steps=3)
     engines.assert_same(run(folder, make, resume=2, max_steps=3), unbroken)
+    assert not any(".ref." in name for name in hf.files_of(folder / "run" / "checkpoint-2"))
 
 
 def test_save_model_replaces_another_model_but_neither_a_run_nor_finite_weights(folder):

@@ -156,16 +156,16 @@ def beyond_adapter(model: LiveModel, adapter: str, resumable: bool) -> dict[str,
         if getattr(base, "is_quantized", False):  # Some quantizers keep all the weights in buffers.
             return getattr(owner, "track_running_stats", False)
         # Those of transformers' own modules are constants, and inference engines refuse an adapter that has them.
-        return resumable or not type(owner).__module__.startswith("transformers.")
+        return not type(owner).__module__.startswith("transformers.")
 
     found = {}
-    for name in filter(may_differ, [*model.by_name, *model.with_extra_state("get_extra_state")]):
-        if name in originals:
-            found[name] = name_in_file(model, name, adapter)
-        elif all_adapters.keys().isdisjoint(name.split(".")):
+    for name in [*model.by_name, *model.with_extra_state("get_extra_state")]:
+        owners = set() if name in originals else all_adapters.keys() & name.split(".")
+        if not owners and may_differ(name):
+            found[name] = name_in_file(model, name, adapter) if name in originals else name
+        # A run has its other adapters too. Even a frozen one may have changed, as a reference that follows the policy.
+        elif owners and resumable and (adapter not in owners or may_differ(name)):
             found[name] = name
-        elif resumable and name in model.by_name and model.by_name[name].tensor.requires_grad:
-            found[name] = name  # Of another adapter that trains too.
     return found
 
 

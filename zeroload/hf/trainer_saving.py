@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,20 @@ def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> Non
         with_state = resumable and place == folder
         overwrite = replacing.may_overwrite(team_of(trainer, "save_model"), model, place)
         with schedule_in_engine(trainer) if with_state else nullcontext():
-            save(place, adapter=adapter, resumable=with_state, overwrite=overwrite)
+            elsewhere = _frozen_adapters(engines.unwrap(model)[0], but=adapter) if with_state else None
+            save(place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=_without(elsewhere))
+
+
+def _frozen_adapters(module: Any, but: str | None) -> set[str]:
+    """The names of their weights, which a checkpoint has in the adapters' own folders."""
+    others = adapters.configs(module).keys() - {but}
+    named = module.named_parameters(remove_duplicate=False) if others else ()
+    # An adapter's name comes last, or just before "weight" or "bias".
+    return {name for name, one in named if not one.requires_grad and others & {*name.split(".")[-2:]}}
+
+
+def _without(names: set[str] | None) -> Callable[[str], str | None] | None:
+    return (lambda name: None if name in names else name) if names else None
 
 
 def is_this_steps_checkpoint(trainer: Any, folder: Path) -> bool:
@@ -112,11 +125,10 @@ def save_by_subclass(trainer: Any, folder: Path) -> None:
     """Hand a subclass's `_save` the gathered state dict, as the stock Trainer does, on the ranks that write."""
     model = trainer.model_wrapped if getattr(trainer, "deepspeed", None) is None else trainer.deepspeed
     module, args = engines.unwrap(model)[0], trainer.args
-    unsaved = _frozen_base(module)
     state = zeroload.state_dict(
         model,
         rank=None if args.save_on_each_node else 0,
-        rename=lambda name: None if name in unsaved else name,
+        rename=_without(_frozen_base(module)),
         timeout=args.ddp_timeout,
     )
     team = team_of(trainer, "save_model")
