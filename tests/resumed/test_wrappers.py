@@ -1,7 +1,9 @@
 """No wrapper leaves a trace in any name."""
 
+import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 
@@ -90,3 +92,20 @@ def test_a_wrapper_whose_state_dict_drops_a_prefix_resumes(setup, writer, tmp_pa
     for engine in (old, new):
         step(engine, 2)
     assert_same(engines.snapshot(new), engines.snapshot(old))
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "compile"])
+def test_an_adapter_inside_wrappers_has_pefts_own_names(kind, tmp_path):
+    def adapted(seed):
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(target_modules=["body.0"], modules_to_save=["body.2"], init_lora_weights=False)
+        return peft.get_peft_model(Net(), config)
+
+    old, new = adapted(0), adapted(1)
+    expected = peft.get_peft_model_state_dict(old) | dict(old.named_buffers())
+    for model in (old, new):
+        model.base_model.model.body = WRAPPERS[kind](model.base_model.model.body)
+    zeroload.save(old, tmp_path)
+    assert_same(load_file(tmp_path / "adapter_model.safetensors"), expected)
+    zeroload.load(new, tmp_path)
+    assert_same(*(zeroload.state_dict(model, include="*.default.*") for model in (new, old)))

@@ -14,6 +14,7 @@ from zeroload.errors import UnsupportedError
 from zeroload.hf import adapter_configs
 from zeroload.hf.models import is_transformers, read_files
 from zeroload.hooks.standins import Computed
+from zeroload.live import wrappers
 from zeroload.live.model import LiveModel
 from zeroload.live.partitions import is_partitioned
 from zeroload.patching import replaced
@@ -205,7 +206,8 @@ def _picked(
         )
     traced = {name: Traced(value, everyone) for name, value in state.items() if isinstance(value, Source)}
     # In training mode PEFT would look up every row of a prompt's table, with a forward pass.
-    with replaced(config, "inference_mode", config.inference_mode or config.is_prompt_learning):
+    inference = replaced(config, "inference_mode", config.inference_mode or config.is_prompt_learning)
+    with inference, wrappers.removed(model.modules.values()):
         picked = get_peft_model_state_dict(module, traced, adapter, save_embedding_layers=embeddings)
     own = {id(model.by_name[name].tensor): value.source for name, value in traced.items() if name in model.by_name}
 
