@@ -157,7 +157,7 @@ def beyond_adapter(model: LiveModel, adapter: str, resumable: bool) -> dict[str,
         if getattr(base, "is_quantized", False):  # Some quantizers keep all the weights in buffers.
             return getattr(owner, "track_running_stats", False)
         # Those of transformers' own modules are constants, and inference engines refuse an adapter that has them.
-        return not type(owner).__module__.startswith("transformers.")
+        return resumable or not type(owner).__module__.startswith("transformers.")
 
     found = {}
     for name in [*model.by_name, *model.with_extra_state("get_extra_state")]:
