@@ -199,5 +199,5 @@ def test_what_is_refused(tmp_path):
 
     engine = engines.initialize(adapted(lora()), "3-fp32")
     zeroload.save(engine, tmp_path)
-    with engines.all_raise(zeroload.CheckpointError, "would still apply .*adapter_"):
+    with engines.all_raise(zeroload.CheckpointError, "would still apply .*adapter_config"):
         zeroload.save(engine, tmp_path, merge_lora=True)
