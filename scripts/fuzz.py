@@ -25,9 +25,9 @@ import safetensors.torch
 import torch
 
 with atheris.instrument_imports(include=["zeroload"]):
-    from zeroload.dtypes import ITEMSIZE
-    from zeroload.errors import CheckpointError, UnsupportedError
-    from zeroload.formats.reading import read
+    from zeroload.core.dtypes import ITEMSIZE
+    from zeroload.core.errors import CheckpointError, UnsupportedError
+    from zeroload.formats.detect import read
 
 # A target's first inputs, and a function that turns an input into a path to read.
 Target = tuple[list[bytes], Callable[[bytes], Path]]
@@ -120,16 +120,16 @@ def deepspeed_target(folder: Path, checkpoints: list[Path]) -> Target:
 
 def read_everything(path: Path) -> None:
     with contextlib.suppress(CheckpointError, UnsupportedError):
-        contents = read(path)
+        catalog = read(path)
         try:
-            for tensor in contents.tensors.values():
+            for tensor in catalog.tensors.values():
                 count = min(tensor.numel, ELEMENTS_READ)
                 for offset in (0, tensor.numel - count):
                     tensor.read(offset, memoryview(bytearray(count * ITEMSIZE[tensor.dtype])))
-            for check in contents.checks:
+            for check in catalog.checks:
                 check()
         finally:
-            contents.close()
+            catalog.close()
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from zeroload.runs import Placement, Run
+from zeroload.core.runs import Placement, Run
 from zeroload.transfer import choosing, plan
 from zeroload.transfer.ends import Source
 

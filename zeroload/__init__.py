@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from zeroload.errors import (
+from zeroload.core.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     MismatchError,
@@ -17,15 +17,15 @@ from zeroload.errors import (
 if TYPE_CHECKING:
     import zeroload.hf as hf  # noqa: F401
     import zeroload.lightning as lightning  # noqa: F401
-    from zeroload.checkpoint import Checkpoint, open
-    from zeroload.cluster.launchers import init_distributed
-    from zeroload.converting import convert
-    from zeroload.loading import load
-    from zeroload.reports import Diff, LoadReport, ResumeReport, SaveReport
-    from zeroload.resuming import resume
-    from zeroload.saving import save, save_async
-    from zeroload.streaming import state_dict, stream
-    from zeroload.verifying import verify
+    from zeroload.core.reports import Diff, LoadReport, ResumeReport, SaveReport
+    from zeroload.ops.convert import convert
+    from zeroload.ops.launch import init_distributed
+    from zeroload.ops.load import load
+    from zeroload.ops.open import Checkpoint, open
+    from zeroload.ops.resume import resume
+    from zeroload.ops.save import save, save_async
+    from zeroload.ops.stream import state_dict, stream
+    from zeroload.ops.verify import verify
 
 __all__ = [
     "Checkpoint",
@@ -52,23 +52,23 @@ __all__ = [
 ]
 
 # Imported at first use, since torch takes seconds and the command line mostly does without it.
-_HOMES = {
-    "checkpoint": ("Checkpoint", "open"),
-    "converting": ("convert",),
-    "cluster.launchers": ("init_distributed",),
-    "loading": ("load",),
-    "resuming": ("resume",),
-    "verifying": ("verify",),
-    "reports": ("Diff", "LoadReport", "ResumeReport", "SaveReport"),
-    "saving": ("save", "save_async"),
-    "streaming": ("state_dict", "stream"),
+_MODULES = {
+    "core.reports": ("Diff", "LoadReport", "ResumeReport", "SaveReport"),
+    "ops.convert": ("convert",),
+    "ops.launch": ("init_distributed",),
+    "ops.load": ("load",),
+    "ops.open": ("Checkpoint", "open"),
+    "ops.resume": ("resume",),
+    "ops.save": ("save", "save_async"),
+    "ops.stream": ("state_dict", "stream"),
+    "ops.verify": ("verify",),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in ("hf", "lightning"):
         return importlib.import_module(f"{__name__}.{name}")
-    for module, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from zeroload import checkpoint, inspecting
-from zeroload.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError
-from zeroload.reports import format_bytes
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError
+from zeroload.core.reports import format_bytes
+from zeroload.ops import inspect as inspecting
+from zeroload.ops import open
 from zeroload.storage.local import SourceError
 from zeroload.storage.urls import shown
 
@@ -93,9 +94,9 @@ def _add_choices(parser: argparse.ArgumentParser, side: str) -> None:
     parser.add_argument(f"--revision{side}", metavar="REVISION", help="a branch or commit on the Hub")
 
 
-def _open(source: str, arguments: argparse.Namespace, side: str = "", **options: Any) -> checkpoint.Checkpoint:
+def _open(source: str, arguments: argparse.Namespace, side: str = "", **options: Any) -> open.Checkpoint:
     choices = {name: getattr(arguments, name + side) for name in ("tag", "key", "revision")}
-    return checkpoint.open(source, **choices, **options)
+    return open.open(source, **choices, **options)
 
 
 def _rule(text: str) -> tuple[str, str]:
@@ -108,7 +109,7 @@ def _rule(text: str) -> tuple[str, str]:
 def _inspect(arguments: argparse.Namespace) -> int:
     try:
         with _open(arguments.source, arguments) as opened:
-            facts = inspecting.describe(opened._contents, arguments.check)
+            facts = inspecting.describe(opened._catalog, arguments.check)
     except (CheckpointNotFoundError, SourceError):
         raise
     except CheckpointError as error:
@@ -149,7 +150,7 @@ def _table(facts: dict[str, Any]) -> list[str]:
 
 
 def _convert(arguments: argparse.Namespace) -> int:
-    from zeroload.converting import convert  # Not at the top: `inspect` starts faster without the writers.
+    from zeroload.ops.convert import convert
 
     options = {
         name: getattr(arguments, name)
@@ -165,7 +166,7 @@ def _diff(arguments: argparse.Namespace) -> int:
     if not arguments.atol >= 0:
         raise ValueError(f"--atol must be 0 or more, not {arguments.atol}.")
     with _open(arguments.a, arguments, "_a") as a, _open(arguments.b, arguments, "_b") as b:
-        result = inspecting.compare(a._contents, b._contents, arguments.atol)
+        result = inspecting.compare(a._catalog, b._catalog, arguments.atol)
     _say(*(f"{name}: {how}" for name, how in result.differences.items()))
     _say(*(f"{name}: unreadable: {reason}" for name, reason in result.unreadable.items()))
     _say(*(f"note: {_as_options(note)}" for note in (*a.notes, *b.notes)))

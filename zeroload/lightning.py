@@ -15,16 +15,17 @@ from lightning.pytorch import strategies
 from lightning.pytorch.trainer.states import TrainerFn
 
 import zeroload
-from zeroload.call import collective
-from zeroload.cluster.team import Team
-from zeroload.errors import CheckpointError, CheckpointNotFoundError, shorten
-from zeroload.fallback import TIMEOUT_SECONDS, is_supported
-from zeroload.formats import plain, tags, torch_file
-from zeroload.formats.memory import as_tensor
-from zeroload.formats.zero.training import ENGINE_KEYS
-from zeroload.positional import with_optimizer
-from zeroload.resuming import CLIENT_STATE, resume_into
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, shorten
+from zeroload.formats import plain, tags
+from zeroload.formats.deepspeed.training import ENGINE_KEYS
+from zeroload.formats.torch import torch_file
+from zeroload.ops.call import collective
+from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.ops.resume import CLIENT_STATE, resume_into
+from zeroload.ops.training.positional import with_optimizer
+from zeroload.ranks.group import RankGroup
 from zeroload.storage.local import Files, list_folder
+from zeroload.transfer.memory import as_tensor
 
 __all__ = ["DeepSpeedStrategy"]
 
@@ -69,13 +70,15 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         if not self._is_ours:
             return super().load_checkpoint(checkpoint_path, weights_only)
         weights_only = self._weights_only if weights_only is None else weights_only
-        team = Team("load_checkpoint", None, TIMEOUT_SECONDS)
-        with team.assembled():
-            if team.share("finding the checkpoint", os.path.isdir(checkpoint_path)):
+        group = RankGroup("load_checkpoint", None, TIMEOUT_SECONDS)
+        with group.assembled():
+            if group.share("finding the checkpoint", os.path.isdir(checkpoint_path)):
                 self._folder = Path(checkpoint_path)
-                own = _own_state(self._folder, weights_only) if team.rank == 0 else None
-                state = team.share("reading it", own)
-                self._lost = team.share("listing what it lacks", _unreadable(self._folder) if team.rank == 0 else None)
+                own = _own_state(self._folder, weights_only) if group.rank == 0 else None
+                state = group.share("reading it", own)
+                self._lost = group.share(
+                    "listing what it lacks", _unreadable(self._folder) if group.rank == 0 else None
+                )
                 return state
             self._folder = None
             if zipfile.is_zipfile(checkpoint_path):  # Mapped, so that each rank reads only its slices.

@@ -106,7 +106,7 @@ class Bench:
         """On a rank: the model under `zero.Init`, not initialised."""
         import deepspeed
 
-        from zeroload.live.building import without_broadcast
+        from zeroload.models.deepspeed.building import without_broadcast
 
         init = deepspeed.zero.Init(config_dict_or_path=zero3_config())
         with without_broadcast(init), init:

@@ -7,7 +7,7 @@ from torch import nn
 
 import zeroload
 from bench.harness import check_partitions, clear_partitions, own_slices, zero3_config
-from zeroload.live.building import without_broadcast
+from zeroload.models.deepspeed.building import without_broadcast
 
 
 def run(bench):

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from zeroload import dtypes
+from zeroload.core import dtypes
 from zeroload.formats import layout, plain, writing
 from zeroload.formats.destination import Destination
-from zeroload.formats.memory import as_stored, as_tensor
-from zeroload.formats.reading import read
+from zeroload.formats.detect import read
+from zeroload.transfer.memory import as_stored, as_tensor
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 IDENTITY = layout.Identity("0" * 12)
@@ -47,8 +47,8 @@ def assert_same(actual, expected):
     assert comparable(dict(actual)) == comparable(dict(expected))
 
 
-def values(contents):
-    return plain.thaw(contents.tensors | contents.extra_state, as_tensor)
+def values(catalog):
+    return plain.thaw(catalog.tensors | catalog.extra_state, as_tensor)
 
 
 def loaded(path, **options):

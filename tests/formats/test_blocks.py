@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zeroload.formats import blocks
-from zeroload.formats.memory import as_stored
+from zeroload.transfer.memory import as_stored
 
 
 @st.composite

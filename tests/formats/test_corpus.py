@@ -9,12 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.formats.helpers import SHARED, assert_same, needs_shared
-from zeroload import CheckpointError, checkpoint, convert
-from zeroload.formats.memory import as_tensor
-from zeroload.formats.reading import read
-from zeroload.formats.zero import files
-from zeroload.formats.zero.checkpoint import ZeroCheckpoint
+from zeroload import CheckpointError, convert
+from zeroload.formats.deepspeed import files
+from zeroload.formats.deepspeed.checkpoint import ZeroCheckpoint
+from zeroload.formats.detect import read
+from zeroload.ops import open
 from zeroload.storage.local import Files
+from zeroload.transfer.memory import as_tensor
 
 pytestmark = needs_shared("corpus")
 CORPUS = SHARED / "corpus"
@@ -42,12 +43,12 @@ def truth(case, file="expected", suffix=""):
 @pytest.mark.parametrize("case", ABOUT)
 def test_weights(case):
     about, (expected, lost) = ABOUT[case], truth(case)
-    with checkpoint.open(CORPUS / case / "checkpoint") as opened:
+    with open.open(CORPUS / case / "checkpoint") as opened:
         assert_same(opened, expected)
         is_nameless = "exclude-frozen" in case  # Those files don't hold even the names.
         assert set(opened.unreadable) == (set() if is_nameless else lost)
-        assert bool(opened._contents.incomplete) == is_nameless
-        facts = opened._contents.facts
+        assert bool(opened._catalog.incomplete) == is_nameless
+        facts = opened._catalog.facts
     assert (facts["stage"], facts["ranks"], facts["step"]) == (
         about["stage"],
         about["world_size"],
@@ -76,7 +77,7 @@ def test_a_split_model_is_never_read_in_part(case, tmp_path):
         path.parent.chmod(0o755)
         path.rename(tmp_path / "aside")
         try:
-            opened = checkpoint.open(run)
+            opened = open.open(run)
         except CheckpointError:
             pass
         else:
@@ -96,4 +97,4 @@ def test_swapped_rank_files_are_noticed_in_every_release(case, tmp_path):
     first.write_bytes(second.read_bytes())
     second.write_bytes(data)
     with pytest.raises(CheckpointError, match=second.name):
-        checkpoint.open(run)
+        open.open(run)

@@ -14,13 +14,14 @@ from tests.formats.helpers import assert_same, loaded, values, weights, write
 from tests.formats.runs import truth
 from tests.support import engines
 from tests.support.models import Net, Stack
-from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError, checkpoint
-from zeroload.converting import convert
+from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError
+from zeroload.core.runs import Run
 from zeroload.formats import rounding
-from zeroload.formats.memory import as_stored, as_tensor
-from zeroload.formats.reading import read
-from zeroload.runs import Run
+from zeroload.formats.detect import read
+from zeroload.ops import open
+from zeroload.ops.convert import convert
 from zeroload.storage.local import File
+from zeroload.transfer.memory import as_stored, as_tensor
 
 TAG = "global_step2"
 OPTIMIZER = "bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
@@ -55,13 +56,13 @@ def copy(trained, tmp_path):
 @pytest.mark.parametrize("setup", engines.SETUPS)
 def test_the_whole_model_and_its_moments(trained, setup):
     run = trained(setup)
-    contents = read(run)
-    assert_same(values(contents), truth(run))
-    assert contents.tensors["head.weight"] is contents.tensors["embed.weight"]
-    assert (contents.facts["stage"], contents.facts["ranks"], contents.facts["step"]) == (int(setup[0]), 3, 2)
-    assert (contents.notes, contents.unreadable, contents.incomplete) == ([], {}, None)
+    catalog = read(run)
+    assert_same(values(catalog), truth(run))
+    assert catalog.tensors["head.weight"] is catalog.tensors["embed.weight"]
+    assert (catalog.facts["stage"], catalog.facts["ranks"], catalog.facts["step"]) == (int(setup[0]), 3, 2)
+    assert (catalog.notes, catalog.unreadable, catalog.incomplete) == ([], {}, None)
     if expected := truth(run, "exp_avg"):
-        moments = contents.training().moments["exp_avg"]
+        moments = catalog.training().moments["exp_avg"]
         assert_same({name: as_tensor(moments[name]) for name in moments if name != "head.weight"}, expected)
 
 
@@ -99,9 +100,9 @@ def test_a_model_file_on_its_own(trained, tmp_path):
         return shutil.copy(trained(setup) / TAG / name, tmp_path / "model.safetensors")
 
     assert_same(loaded(alone("0-fp16-fused", MODEL)), truth(trained("0-fp16-fused")))
-    contents = read(alone("2-fp16", MODEL))
-    assert_same(values(contents), truth(trained("2-fp16"), "rounded"))
-    assert "16-bit (float16) weights" in contents.notes[0]
+    catalog = read(alone("2-fp16", MODEL))
+    assert_same(values(catalog), truth(trained("2-fp16"), "rounded"))
+    assert "16-bit (float16) weights" in catalog.notes[0]
     with pytest.raises(CheckpointError, match="one rank's model file from ZeRO stage 3"):
         read(alone("3-bf16", STAGE3_MODEL.format(1)))
     state = torch.load(trained("3-bf16") / TAG / STAGE3_MODEL.format(0), weights_only=False)
@@ -119,7 +120,7 @@ def test_stage_3_without_its_optimizer_files(copy, tmp_path):
     kept = {
         name: value for name, value in truth(run).items() if "frozen" in name or name in ("gain.shift", "gain.count")
     }
-    with checkpoint.open(run) as opened:
+    with open.open(run) as opened:
         assert_same(opened, kept)
         assert opened.unreadable.keys() == truth(run).keys() - kept.keys()
     with pytest.raises(CheckpointError, match=r"embed\.weight \(at stage 3 only the optimizer files hold it"):
@@ -247,10 +248,10 @@ def test_buffers_and_extra_state_survive_conversion(trained, setup, name, tmp_pa
     run = trained(setup, make=runs.with_state, steps=3)
     convert(run, tmp_path / name, dtype=torch.float32)
     model = runs.with_state()
-    model.load_state_dict(torch.load(tmp_path / name) if name == "out.bin" else checkpoint.open(tmp_path / name))
+    model.load_state_dict(torch.load(tmp_path / name) if name == "out.bin" else open.open(tmp_path / name))
     saved = torch.load(min(run.glob("global_step3/*model_states.pt")), weights_only=False)["module"]
     assert model.stateful.calls == {"count": 3, "names": ["a"]}
-    assert checkpoint.open(tmp_path / name)["norm.num_batches_tracked"].dtype == torch.int64
+    assert open.open(tmp_path / name)["norm.num_batches_tracked"].dtype == torch.int64
     assert_same(
         dict(model.norm.named_buffers("norm")), {name: saved[name] for name, _ in model.norm.named_buffers("norm")}
     )
@@ -269,9 +270,9 @@ def twins():
 
 def test_unnamed_masters_that_look_alike_are_not_guessed(trained):
     run = trained("0-bf16", make=twins, lr=1e-5)
-    contents = read(run)
-    assert_same(values(contents), truth(run, "rounded") | {"embed.weight": truth(run)["embed.weight"]})
-    assert "14 master values were saved without names" in contents.notes[0]
+    catalog = read(run)
+    assert_same(values(catalog), truth(run, "rounded") | {"embed.weight": truth(run)["embed.weight"]})
+    assert "14 master values were saved without names" in catalog.notes[0]
 
 
 def wide():

@@ -18,7 +18,7 @@ from tests.formats.helpers import assert_same, loaded, noise
 from tests.support import engines
 from tests.support.models import Net, weights
 from zeroload import CheckpointError, UnsupportedError, convert
-from zeroload.formats.reading import read
+from zeroload.formats.detect import read
 
 PLACEMENTS = {"rows": Shard(0), "columns": Shard(1), "cube": Shard(1), "short": Shard(0), "everywhere": Replicate()}
 
@@ -49,9 +49,9 @@ def copy(folder, tmp_path):
 
 
 def test_the_model_is_taken_and_key_picks_another_dict(folder, tmp_path):
-    contents = read(folder)
-    assert "not 'optimizer'" in contents.notes[0] and contents.facts["shards"] == 3
-    for check in contents.checks:
+    catalog = read(folder)
+    assert "not 'optimizer'" in catalog.notes[0] and catalog.facts["shards"] == 3
+    for check in catalog.checks:
         check()
     assert_same(loaded(folder), whole())
     assert_same(loaded(folder, key="optimizer"), {"state.0": whole()["columns"]})

@@ -13,7 +13,7 @@ from tests.support import engines, training
 from tests.support.engines import all_raise, on_first_rank
 from tests.support.folders import RESUMABLE, VERSION_1
 from zeroload import CheckpointError, CheckpointNotFoundError, cli, convert
-from zeroload.formats.reading import read_run
+from zeroload.formats.detect import read_run
 
 
 @pytest.mark.parametrize("shard", ["model-00001-*", "model-00002-*", "pytorch_model-00002-*"])

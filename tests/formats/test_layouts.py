@@ -16,9 +16,9 @@ from tests.formats.split_runs import Block, Mixture, autoep, autotp, mixtral, mi
 from tests.support import engines
 from tests.support.hosts import spread
 from zeroload import CheckpointError, UnsupportedError, convert
-from zeroload.formats.memory import as_tensor
-from zeroload.formats.reading import read
+from zeroload.formats.detect import read
 from zeroload.storage.local import File
+from zeroload.transfer.memory import as_tensor
 
 MODEL = "mp_rank_{:02}_model_states.pt"
 
@@ -88,14 +88,14 @@ def test_convert_gives_the_unsplit_model(saved, maker, plain, setup, ranks, opti
     state = torch.load(tmp_path / "out.bin")
     assert_same(state, truth(plain, setup))
     plain().load_state_dict(state)
-    contents = read(tag)
-    assert (contents.unreadable, contents.incomplete, contents.facts["ranks"]) == ({}, None, ranks)
+    catalog = read(tag)
+    assert (catalog.unreadable, catalog.incomplete, catalog.facts["ranks"]) == ({}, None, ranks)
     if setup[0] != "3":
         assert_same(loaded(tag, key="module"), truth(plain, setup, rounded=True))
     if setup[0] != "0":
         model = plain().state_dict(keep_vars=True)
-        assert len(contents.ties()) == len(set(map(id, model.values())))
-        training = contents.training()
+        assert len(catalog.ties()) == len(set(map(id, model.values())))
+        training = catalog.training()
         for key in split_runs.MOMENTS:
             expected = split_runs.moments(plain, setup, key)
             assert_same({name: as_tensor(moment) for name, moment in training.moments[key].items()}, expected)
@@ -192,14 +192,14 @@ def test_experts_as_releases_before_0_19_3_saved_them(copy):
 def test_blocks_that_no_preset_describes_keep_autoeps_names(copy):
     tag = copy(autoep, "3-bf16", preset_model="mixtral")
     rewrite(tag.glob("*model_states.pt"), lambda state: state.update(ds_config="config.json"))
-    contents, expected = read(tag), truth(mixtral, "3-bf16")
+    catalog, expected = read(tag), truth(mixtral, "3-bf16")
     for block in ("model.layers.0.mlp.", "model.layers.1.mlp."):
         w1, w3 = expected.pop(block + "experts.gate_up_proj").chunk(2, 1)
         router, w2 = expected.pop(block + "gate.weight"), expected.pop(block + "experts.down_proj")
         own = {"experts.w1": w1, "experts.w2": w2, "experts.w3": w3, "router.gate.weight": router}
         expected |= {block + name: value for name, value in (own | {"gate.gate.weight": router}).items()}
-    assert_same(values(contents), expected)
-    assert "AutoEP's names" in contents.notes[0] and not contents.unreadable
+    assert_same(values(catalog), expected)
+    assert "AutoEP's names" in catalog.notes[0] and not catalog.unreadable
 
 
 def as_before_the_affine_map(state):

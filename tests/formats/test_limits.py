@@ -12,8 +12,8 @@ import torch
 
 from tests.formats.helpers import noise, rezip, saved, values, with_pickle, write
 from zeroload import CheckpointError, UnsupportedError
-from zeroload.formats import limits
-from zeroload.formats.reading import read
+from zeroload.core import limits
+from zeroload.formats.detect import read
 
 TENSOR = (
     b"ctorch._utils\n_rebuild_tensor_v2\n((X\7\0\0\0storagectorch\nFloatStorage\nX\1\0\0\0000X\3\0\0\0cpuK\4tQ"
@@ -121,8 +121,8 @@ def test_mutated_files(tmp_path, kind):
         path.unlink()  # Truncating would wait for the disk.
         path.write_bytes(data)
         with contextlib.suppress(CheckpointError, UnsupportedError):
-            contents = read(path)
-            if sum(tensor.nbytes for tensor in contents.tensors.values()) < 1 << 20:
-                values(contents)
+            catalog = read(path)
+            if sum(tensor.nbytes for tensor in catalog.tensors.values()) < 1 << 20:
+                values(catalog)
             results += 1
     assert 0 < results < 600

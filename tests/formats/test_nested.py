@@ -10,8 +10,8 @@ import torch
 from tests.formats.helpers import assert_same, comparable, saved, values
 from zeroload import CheckpointError
 from zeroload.formats import nested, plain
-from zeroload.formats.memory import as_stored, as_tensor
-from zeroload.formats.reading import read
+from zeroload.formats.detect import read
+from zeroload.transfer.memory import as_stored, as_tensor
 
 A, B = torch.ones(2), torch.zeros(3)
 LOOP = []
@@ -25,7 +25,7 @@ class Color(enum.IntEnum):
 @pytest.fixture(params=["memory", "file"])
 def describe(request, tmp_path):
     if request.param == "memory":
-        return lambda tree, key=None: nested.contents_of("the mapping", tree, key, as_stored)
+        return lambda tree, key=None: nested.catalog_of("the mapping", tree, key, as_stored)
     return lambda tree, key=None: read(saved(tmp_path / "w", tree), key=key)
 
 
@@ -72,10 +72,10 @@ def test_extra_state(describe):
         "a._extra_state": {"n": 1, (1, "k"): [2.5, b"", b"\xff", {3}, (A,)]},
         "b._extra_state": B,
     }
-    contents = describe(state | {"c._extra_state": {"buffer": io.BytesIO()}})
-    assert_same(values(contents), state)
-    assert list(contents.tensors) == ["b._extra_state"]
-    assert "BytesIO" in contents.unreadable["c._extra_state"]
+    catalog = describe(state | {"c._extra_state": {"buffer": io.BytesIO()}})
+    assert_same(values(catalog), state)
+    assert list(catalog.tensors) == ["b._extra_state"]
+    assert "BytesIO" in catalog.unreadable["c._extra_state"]
 
 
 def test_freezing_copies():

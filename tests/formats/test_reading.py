@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.formats.helpers import SHARED, assert_same, loaded, needs_shared, saved, values, weights, write
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError
-from zeroload.formats import reading
-from zeroload.formats.reading import read
+from zeroload.formats import detect
+from zeroload.formats.detect import read
 from zeroload.storage import local
 
 INDEX = "model.safetensors.index.json"
@@ -105,13 +105,13 @@ def test_version_1_of_our_metadata(tmp_path):
         {"dict": [[{"tuple": [1, null]}, [true, 2.0, {"float": "-inf"}, {"bytes": "/w=="}, {"set": ["s"]}]],
                   ["t", {"tensor": ["int16", [2], "AQACAA=="]}]]}}}"""
     save_file({"a": torch.ones(2), "real": torch.zeros(2)}, tmp_path / "w", {"zeroload": text})
-    contents = read(tmp_path / "w")
+    catalog = read(tmp_path / "w")
     extra = {(1, None): [True, 2.0, -float("inf"), b"\xff", {"s"}], "t": torch.tensor([1, 2], dtype=torch.int16)}
     assert_same(
-        values(contents), {"a": torch.ones(2), "b": torch.ones(2), "real": torch.zeros(2), "_extra_state": extra}
+        values(catalog), {"a": torch.ones(2), "b": torch.ones(2), "real": torch.zeros(2), "_extra_state": extra}
     )
-    assert contents.tensors["a"] is contents.tensors["b"]
-    assert list(contents.unreadable) == ["lost"]
+    assert catalog.tensors["a"] is catalog.tensors["b"]
+    assert list(catalog.unreadable) == ["lost"]
 
 
 def test_newer_or_broken_metadata_is_refused(tmp_path):
@@ -212,14 +212,14 @@ def test_folders_without_one_checkpoint(tmp_path):
 
 def test_a_save_between_the_index_and_its_shards_is_noticed(tmp_path, monkeypatch):
     write(tmp_path, weights(1), max_shard_size=1)
-    read_weights = reading._read_weights
+    read_weights = detect._read_weights
 
     def overtaken(file, key):
         if "00002-of" in file.path.name:
             write(tmp_path, weights(2), max_shard_size=1)
         return read_weights(file, key)
 
-    monkeypatch.setattr(reading, "_read_weights", overtaken)
+    monkeypatch.setattr(detect, "_read_weights", overtaken)
     with pytest.raises(CheckpointError, match="changed while it was being read"):
         read(tmp_path)
 
@@ -227,19 +227,19 @@ def test_a_save_between_the_index_and_its_shards_is_noticed(tmp_path, monkeypatc
 def test_a_save_after_opening_leaves_the_old_weights_readable(tmp_path, monkeypatch):
     monkeypatch.setattr(local, "_PERMITS", [None] * 10)
     write(tmp_path, weights(1), max_shard_size=1)
-    contents = read(tmp_path)
+    catalog = read(tmp_path)
     write(tmp_path, weights(2), max_shard_size=1)
-    assert_same(values(contents), weights(1))
+    assert_same(values(catalog), weights(1))
 
 
 def test_a_thousand_shards_need_few_descriptors_and_no_heavy_import(tmp_path):
     sharded(tmp_path / "in", {f"w{number}": torch.tensor([number]) for number in range(1000)})
     saved(tmp_path / "w.bin", weights())
     code = """if True:
-        import resource, sys, zeroload.converting
+        import resource, sys, zeroload
         resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
-        zeroload.converting.convert("in", "out", max_shard_size=80, progress=False)
-        zeroload.converting.convert("w.bin", "w.safetensors", progress=False)
+        zeroload.convert("in", "out", max_shard_size=80, progress=False)
+        zeroload.convert("w.bin", "w.safetensors", progress=False)
         print({"torch", "huggingface_hub", "deepspeed"} & set(sys.modules))
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

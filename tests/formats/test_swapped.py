@@ -13,8 +13,8 @@ from tests.formats.helpers import assert_same, loaded, values
 from tests.support import engines
 from tests.support.models import Stack
 from zeroload import CheckpointError
-from zeroload.formats.memory import as_tensor
-from zeroload.formats.reading import read
+from zeroload.formats.detect import read
+from zeroload.transfer.memory import as_tensor
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
 
@@ -47,14 +47,14 @@ def train(folder, with_parameters):
 def test_masters_and_moments_come_from_the_swap_files(on_ranks, with_parameters, tmp_path):
     run = tmp_path / "run"
     on_ranks(2, train, folder=run, with_parameters=with_parameters)
-    (state, moments), contents = torch.load(run.with_suffix(".truth")), read(run)
-    assert list(contents.unreadable) == (["frozen.weight"] if with_parameters else [])
-    assert_same(values(contents), {name: value for name, value in state.items() if name not in contents.unreadable})
-    assert_same({name: as_tensor(one) for name, one in contents.training().moments["exp_avg"].items()}, moments)
+    (state, moments), catalog = torch.load(run.with_suffix(".truth")), read(run)
+    assert list(catalog.unreadable) == (["frozen.weight"] if with_parameters else [])
+    assert_same(values(catalog), {name: value for name, value in state.items() if name not in catalog.unreadable})
+    assert_same({name: as_tensor(one) for name, one in catalog.training().moments["exp_avg"].items()}, moments)
 
     second = run / "tag" / "offloaded_tensors" / "rank01"
     os.remove(next(second.glob("exp_avg-*")))
-    assert_same(loaded(run), values(contents))
+    assert_same(loaded(run), values(catalog))
     with pytest.raises(CheckpointError, match="lacks offloaded_tensors/rank01/exp_avg-"):
         read(run).training()
     os.truncate(next(second.glob("[0-9]*.swp")), 4096)

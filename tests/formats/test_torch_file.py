@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from tests.formats.helpers import ALL_DTYPES, assert_same, loaded, noise, raw, rezip, saved, values, weights
 from zeroload import CheckpointError, UnsupportedError
-from zeroload.formats import archive, views
-from zeroload.formats.reading import read
+from zeroload.formats import views
+from zeroload.formats.detect import read
+from zeroload.formats.torch import archive
 from zeroload.storage.local import File
 
 BOTH_FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
@@ -150,10 +151,10 @@ def test_tensors_that_are_not_dense_are_named(tmp_path, zipped):
         "whole module": torch.nn.Linear(1, 1),
         "Namespace": argparse.Namespace(weights={"a": torch.ones(1)}),
     }
-    contents = read(saved(tmp_path / "w", state, _use_new_zipfile_serialization=zipped))
-    assert_same(values(contents), {"good": state.pop("good")})
-    assert list(contents.unreadable) == list(state)
-    assert all(name in reason for name, reason in contents.unreadable.items())
+    catalog = read(saved(tmp_path / "w", state, _use_new_zipfile_serialization=zipped))
+    assert_same(values(catalog), {"good": state.pop("good")})
+    assert list(catalog.unreadable) == list(state)
+    assert all(name in reason for name, reason in catalog.unreadable.items())
 
 
 def test_a_tensor_whose_storage_was_freed_is_named(tmp_path):
@@ -228,8 +229,8 @@ def test_checksums(tmp_path):
 def test_a_file_saved_without_checksums(tmp_path):
     torch.serialization.set_crc32_options(False)
     try:
-        contents = read(saved(tmp_path / "w", weights()))
+        catalog = read(saved(tmp_path / "w", weights()))
     finally:
         torch.serialization.set_crc32_options(True)
-    contents.checks[0]()
-    assert_same(values(contents), weights())
+    catalog.checks[0]()
+    assert_same(values(catalog), weights())

@@ -13,8 +13,8 @@ from tests.formats import test_corpus
 from tests.support import engines, training
 from tests.support.engines import assert_same
 from zeroload.cli import main
-from zeroload.formats.memory import as_tensor
-from zeroload.formats.reading import read_run
+from zeroload.formats.detect import read_run
+from zeroload.transfer.memory import as_tensor
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
 CASES = sorted(path.parent for path in CORPUS.glob("*/about.json"))
@@ -31,7 +31,7 @@ def test_the_corpus_gives_its_moments_or_refuses(case, tmp_path):
         with pytest.raises(zeroload.UnsupportedError):
             read_run(case / "checkpoint")
         return
-    contents, state = read_run(case / "checkpoint")
+    catalog, state = read_run(case / "checkpoint")
     assert state.record.global_steps == about["global_steps"]
     if not truth.exists():
         assert "exp_avg" not in state.moments
@@ -41,13 +41,13 @@ def test_the_corpus_gives_its_moments_or_refuses(case, tmp_path):
         for key in ("exp_avg", "exp_avg_sq")
         for name, moment in test_corpus.truth(case.name, truth.stem, f".{key}")[0].items()
     }
-    zeroload.convert(case / "checkpoint", tmp_path, resumable=True, include="*", exclude=list(contents.unreadable))
+    zeroload.convert(case / "checkpoint", tmp_path, resumable=True, include="*", exclude=list(catalog.unreadable))
     for found in (state, read_run(tmp_path)[1]):
         moments = {f"{name}.{key}": as_tensor(t) for key, named in found.moments.items() for name, t in named.items()}
         assert_same(moments, expected)
         assert found.record.optimizer == "Adam"
         assert all(cohort.scalars["step"] >= about["global_steps"] for cohort in found.record.cohorts)
-    contents.close()
+    catalog.close()
 
 
 @pytest.mark.ranks(2, hardware="cpu")

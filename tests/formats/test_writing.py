@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from tests.formats.helpers import ALL_DTYPES, IDENTITY, assert_same, loaded, noise, plan, raw, weights, write
 from zeroload import CheckpointError, UnsupportedError
 from zeroload.formats import layout, writing
-from zeroload.formats.reading import read
+from zeroload.formats.detect import read
 from zeroload.storage.publish import Draft
 
 TORCH_ONLY = ("torch.bits", "torch.complex32", "torch.complex128")

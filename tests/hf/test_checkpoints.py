@@ -4,9 +4,9 @@ import shutil
 
 import zeroload
 from tests.formats.helpers import assert_same
-from tests.support.folders import VERSION_1, contents_of
-from zeroload.cluster.team import Team
+from tests.support.folders import VERSION_1, catalog_of
 from zeroload.hf.checkpoints import CheckpointDraft
+from zeroload.ranks.group import RankGroup
 
 
 def test_a_checkpoint_that_is_written_again_keeps_the_users_files(tmp_path):
@@ -17,11 +17,11 @@ def test_a_checkpoint_that_is_written_again_keeps_the_users_files(tmp_path):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     (folder / "base").symlink_to(VERSION_1 / "base")
-    draft = CheckpointDraft(Team("save", None, 1), folder, False)
+    draft = CheckpointDraft(RankGroup("save", None, 1), folder, False)
     zeroload.convert(VERSION_1 / "base", draft.folder, max_shard_size=2000)
-    written = contents_of(draft.folder)
-    draft.publish(Team("save", None, 1))
-    assert contents_of(folder).items() >= (written | {name: name.encode() for name in mine}).items()
+    written = catalog_of(draft.folder)
+    draft.publish(RankGroup("save", None, 1))
+    assert catalog_of(folder).items() >= (written | {name: name.encode() for name in mine}).items()
     assert (folder / "base").is_symlink()
     assert not {"model.safetensors", "latest", "global_step2"} & {path.name for path in folder.iterdir()}
     assert [path.name for path in state.iterdir()] == ["notes.txt"]

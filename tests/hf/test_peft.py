@@ -150,7 +150,7 @@ MERGES = {
 @pytest.mark.ranks(3, hardware="cpu")
 @pytest.mark.parametrize("name", MERGES)
 def test_a_merged_model_gives_the_adapted_logits(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("zeroload.hf.merging._BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr("zeroload.models.transformers.merging._BLOCK_ELEMENTS", 100)
     kind, config = MERGES[name]
     engine = engines.initialize(adapted(config, kind), "3-fp32", lr=0.01)
     hf.step(engine)

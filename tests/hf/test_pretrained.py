@@ -13,8 +13,8 @@ from transformers.integrations import deepspeed as integration
 import zeroload.hf
 from tests.support import engines
 from tests.support import transformers_models as hf
-from zeroload.formats import reading
-from zeroload.live import refusals
+from zeroload.formats import detect
+from zeroload.models.deepspeed import refusals
 from zeroload.storage.local import File
 
 
@@ -32,7 +32,7 @@ def test_loads_as_transformers_does_and_comes_back_out(kind, tmp_path):
 
 @pytest.mark.ranks(3)
 def test_experts_spread_over_shards_load_and_train(tmp_path, monkeypatch):
-    monkeypatch.setattr("zeroload.live.building._BLANK_ELEMENTS", 1)
+    monkeypatch.setattr("zeroload.models.deepspeed.building._BLANK_ELEMENTS", 1)
     source = hf.saved(hf.tiny("mixtral"), tmp_path / "in", max_shard_size="10KB")
     model, truth = hf.assert_round_trip(
         AutoModelForCausalLM, source, tmp_path, "3-fp32", experts_implementation="eager"
@@ -74,7 +74,7 @@ def test_another_head_and_legacy_names(cls, tmp_path):
 
 @pytest.mark.ranks(2, hardware="cpu")
 def test_mismatched_sizes(tmp_path, monkeypatch):
-    monkeypatch.setattr("zeroload.live.building._BLANK_ELEMENTS", 1)
+    monkeypatch.setattr("zeroload.models.deepspeed.building._BLANK_ELEMENTS", 1)
     source = hf.saved(hf.tiny("tied"), tmp_path)
     with engines.all_raise(RuntimeError, "ignore_mismatched_sizes"):
         hf.partitioned(AutoModelForCausalLM, source, vocab_size=41)
@@ -245,11 +245,11 @@ def test_a_save_between_two_shards_gives_an_error_and_never_a_mix(tmp_path, monk
 
     def save_meanwhile(path):
         if path.name.startswith("model-00002"):
-            monkeypatch.setattr(reading, "File", File)
+            monkeypatch.setattr(detect, "File", File)
             zeroload.convert(newer.state_dict(), folder, max_shard_size="10KB")
         return File(path)
 
-    monkeypatch.setattr(reading, "File", save_meanwhile)
+    monkeypatch.setattr(detect, "File", save_meanwhile)
     with engines.all_raise(zeroload.CheckpointError, "changed"):
         zeroload.hf.from_pretrained(AutoModelForCausalLM, folder, deepspeed=engines.config("3-fp32"))
 
@@ -262,7 +262,7 @@ def test_a_new_parameter_keeps_what_its_constructor_wrote_through_data(tmp_path,
             self.table = nn.Parameter(torch.empty(5, 7))
             self.table.data.fill_(0.5)
 
-    monkeypatch.setattr("zeroload.live.building._BLANK_ELEMENTS", 1)
+    monkeypatch.setattr("zeroload.models.deepspeed.building._BLANK_ELEMENTS", 1)
     source = hf.saved(hf.tiny("llama"), tmp_path / "in")
     model = zeroload.hf.from_pretrained(Extended, source, deepspeed=engines.config("3-fp32"))
     assert torch.equal(hf.gathered(model)["table"], torch.full((5, 7), 0.5))

@@ -14,9 +14,9 @@ import zeroload.hf
 from tests.support import engines
 from tests.support import transformers_models as hf
 from tests.support.frameworks import accelerate_on_cpu, arguments, samples
-from zeroload.cluster.team import Team
 from zeroload.hf.checkpoints import CheckpointDraft
-from zeroload.live import refusals
+from zeroload.models.deepspeed import refusals
+from zeroload.ranks.group import RankGroup
 
 
 class StopAt(transformers.TrainerCallback):
@@ -264,7 +264,7 @@ def test_under_enable_a_subclass_keeps_its_files_and_rank_0_saves_alone_at_stage
 @pytest.mark.ranks(2, hardware="cpu")
 def test_hosts_with_their_own_disks_resume(folder, monkeypatch):
     rank = torch.distributed.get_rank()
-    monkeypatch.setattr("zeroload.cluster.team.host_id", lambda: f"host{rank}")
+    monkeypatch.setattr("zeroload.ranks.group.host_id", lambda: f"host{rank}")
     monkeypatch.setattr(transformers.TrainingArguments, "should_save", True)  # As save_on_each_node has it.
     os.mkdir(own := folder / f"disk{rank}")
     os.symlink(folder / "base", own / "base")
@@ -277,16 +277,16 @@ def test_hosts_with_their_own_disks_resume(folder, monkeypatch):
 
 def test_two_jobs_never_share_a_draft_and_a_replaced_checkpoint_is_not_lost(tmp_path):
     def draft():
-        made = CheckpointDraft(Team("save", None, 1), tmp_path / "checkpoint-2", False)
+        made = CheckpointDraft(RankGroup("save", None, 1), tmp_path / "checkpoint-2", False)
         made.folder.mkdir()
         return made
 
     earlier, later = draft(), draft()
     earlier.folder.mkdir(parents=True)  # As the stock Trainer would, going on.
     with pytest.raises(zeroload.CheckpointError, match="another job"):
-        earlier.publish(Team("save", None, 1))
+        earlier.publish(RankGroup("save", None, 1))
     (later.folder / "trainer_state.json").write_text("later")
-    later.publish(Team("save", None, 1))
+    later.publish(RankGroup("save", None, 1))
 
     def die_after_the_first(*paths, rename=os.rename):
         rename(*paths)
@@ -295,6 +295,6 @@ def test_two_jobs_never_share_a_draft_and_a_replaced_checkpoint_is_not_lost(tmp_
     killed = draft()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         patch.setattr(os, "rename", die_after_the_first)
-        killed.publish(Team("save", None, 1))
+        killed.publish(RankGroup("save", None, 1))
     draft()
     assert (tmp_path / "checkpoint-2" / "trainer_state.json").read_text() == "later"

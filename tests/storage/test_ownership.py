@@ -19,7 +19,7 @@ import zeroload
 from tests.formats.helpers import assert_same, weights
 from tests.support import engines, training
 from tests.support.engines import all_raise
-from tests.support.folders import RESUMABLE, contents_of, killed_before, tags_in
+from tests.support.folders import RESUMABLE, catalog_of, killed_before, tags_in
 from zeroload import CheckpointError, cli, convert
 from zeroload.storage import drafts
 
@@ -32,10 +32,10 @@ def tagged(run, *tags, source=RESUMABLE, **options):
 
 
 def refused(folder, words, source, destination=None, **options):
-    before = contents_of(folder)
+    before = catalog_of(folder)
     with pytest.raises(CheckpointError, match=words):
         convert(source, destination or folder, **options)
-    assert contents_of(folder) == before
+    assert catalog_of(folder) == before
 
 
 def with_value(value):
@@ -69,9 +69,9 @@ def test_keep_leaves_a_tag_that_someone_has_touched(change, tmp_path):
     tagged(run, "s1")
     CHANGES[change](run)
     folder = run / "s0" if (run / "s0").exists() else run / "s1"
-    before = contents_of(folder)
+    before = catalog_of(folder)
     report = tagged(run, "s2", "s3", "s4", keep=1)
-    assert contents_of(folder) == before
+    assert catalog_of(folder) == before
     assert tags_in(run) - {"best", "a"} == {folder.name, "s4"}
     assert folder.name in report.notes[-2]
 
@@ -85,7 +85,7 @@ def test_keep_goes_on_in_a_run_that_was_moved_and_leaves_added_files(tmp_path):
         path.write_text("mine")
     tagged(run, "s3", keep=1)
     assert tags_in(run) == {"s1", "s3"}
-    assert {run / "s1" / name for name in contents_of(run / "s1")} == set(mine)
+    assert {run / "s1" / name for name in catalog_of(run / "s1")} == set(mine)
 
 
 @pytest.mark.parametrize("damaged", ["model.safetensors", "*/optimizer.exp_avg.safetensors"])
@@ -119,9 +119,9 @@ def test_a_value_that_is_nan_on_purpose_leaves_the_others_guarded(tmp_path):
 def test_the_users_weights_in_a_tag_outlive_it(name, tmp_path):
     tagged(tmp_path, "s1")
     torch.save(dict(zeroload.open(RESUMABLE)), tmp_path / "s1" / name)
-    mine = contents_of(tmp_path / "s1")[name]
+    mine = catalog_of(tmp_path / "s1")[name]
     tagged(tmp_path, "s1", "s2", keep=1)
-    assert {name: data for name, data in contents_of(tmp_path / "s1").items() if name[0] != "."} == {name: mine}
+    assert {name: data for name, data in catalog_of(tmp_path / "s1").items() if name[0] != "."} == {name: mine}
     if name.startswith("ema"):
         with pytest.raises(CheckpointError, match="weights are gone"):
             zeroload.open(tmp_path, tag="s1")
@@ -165,7 +165,7 @@ def test_live_saves_follow_the_same_rules(tmp_path, monkeypatch):
     zeroload.save(engine, "run", resumable=True, tag="step2", keep=1)
     zeroload.save(engine, "state", resumable=True)
     zeroload.save(engine, ".")
-    before = engines.from_all_ranks(contents_of(tmp_path))[0]
+    before = engines.from_all_ranks(catalog_of(tmp_path))[0]
     for save in (zeroload.save, zeroload.save_async):
         with all_raise(CheckpointError, "training state.*overwrite=True"):
             save(engine, "state")
@@ -177,7 +177,7 @@ def test_live_saves_follow_the_same_rules(tmp_path, monkeypatch):
     zeroload.load(engine, {"body.2.bias": torch.cat([torch.ones(6), with_nan.float()])}, strict=False)  # On rank 1.
     with all_raise(CheckpointError, r"without NaN.*body\.2\.bias"):
         zeroload.save_async(engine, ".").result()
-    assert engines.from_all_ranks(contents_of(tmp_path))[0] == before
+    assert engines.from_all_ranks(catalog_of(tmp_path))[0] == before
     zeroload.save(engine, "run", resumable=True, tag="diverged", keep=1)
 
     forgot_to_resume = training.start("3-bf16")
@@ -207,12 +207,12 @@ def test_a_folder_that_is_a_link_to_another_disk_is_saved_to_again_and_again(tmp
 
 def test_a_folder_of_links_to_a_tag_is_replaced_and_the_tag_stays(tmp_path):
     tagged(tmp_path, "s1")
-    before = contents_of(tmp_path / "s1")
+    before = catalog_of(tmp_path / "s1")
     (tmp_path / "best").mkdir()
     for path in (tmp_path / "s1").glob("[!.]*"):
         (tmp_path / "best" / path.name).symlink_to(path)
     convert(RESUMABLE, tmp_path / "best", resumable=True)
-    assert contents_of(tmp_path / "s1") == before
+    assert catalog_of(tmp_path / "s1") == before
     assert not any(path.is_symlink() for path in (tmp_path / "best").iterdir())
 
 
@@ -224,10 +224,10 @@ def test_a_save_takes_only_the_old_checkpoints_own_files(tmp_path):
     for name in ("training-state-notes.txt", f"{state.name}/copy.safetensors"):
         (tmp_path / name).write_text("mine")
     own = {"model.safetensors", *(f"{state.name}/{name}" for name in os.listdir(state) if not name.startswith("copy"))}
-    mine = {name: data for name, data in contents_of(tmp_path).items() if name not in own}
+    mine = {name: data for name, data in catalog_of(tmp_path).items() if name not in own}
     report = convert(RESUMABLE, tmp_path, resumable=True, max_shard_size=300)
     new = {str(path.relative_to(tmp_path)) for path in report.files}
-    assert {name: data for name, data in contents_of(tmp_path).items() if name not in new} == mine
+    assert {name: data for name, data in catalog_of(tmp_path).items() if name not in new} == mine
 
 
 @pytest.mark.parametrize("old", [{}, {"max_shard_size": 300}, {"format": "torch", "max_shard_size": 300}], ids=str)

@@ -116,7 +116,7 @@ class Folders(RuleBasedStateMachine):
             **({"tag": name, "keep": keep} if as_tag and name else {}),
         }
         source = zeroload.open(RESUMABLE)
-        source._contents.tensors |= zeroload.open(values)._contents.tensors
+        source._catalog.tensors |= zeroload.open(values)._catalog.tensors
         before = {folder: held_in(folder) for folder in [self.run, *self.folders()]}
         files = {path: path.read_bytes() for path in self.files()}
         links = [path for path in self.run.iterdir() if path.is_symlink() and path.exists()]

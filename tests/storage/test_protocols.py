@@ -22,7 +22,7 @@ from tests.storage.test_remote import STATE, serve, sharded, web  # noqa: F401
 from tests.support import engines, stores
 from tests.support.models import untied, weights
 from zeroload import CheckpointError
-from zeroload.cluster.mailbox import Mailbox
+from zeroload.ranks.rendezvous import Mailbox
 from zeroload.storage import local
 from zeroload.storage import stores as zeroload_stores
 
@@ -162,7 +162,7 @@ def test_a_url_that_has_lost_its_secrets_in_a_pickle_makes_no_request(web):  # n
 def load_with_own_secrets(endpoint, monkeypatch):
     def append(mailbox, key, value, real=Mailbox._append):
         posted.append(pickle.dumps(value))
-        if "parcel" in key:
+        if "payload" in key:
             posted.append(zlib.decompress(value[-1]))
         real(mailbox, key, value)
 

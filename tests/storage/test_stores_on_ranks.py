@@ -14,8 +14,8 @@ from tests.formats import runs
 from tests.support import engines, hardware, stores
 from tests.support.models import Net, untied, weights
 from zeroload import CheckpointError, UnsupportedError
-from zeroload.cluster.background import BackgroundTeam
 from zeroload.formats import uploading
+from zeroload.ranks.background import BackgroundGroup
 
 
 def flaky(bucket):
@@ -46,8 +46,8 @@ def load_and_save(url, endpoint, stand_ins, monkeypatch):
     if stand_ins:  # They would take the background's host memory for a GPU's.
         zeroload.save(engine, f"{url}/w.bin", dtype=torch.float32)
     else:
-        made, new_group = [], BackgroundTeam._new_group
-        monkeypatch.setattr(BackgroundTeam, "_new_group", lambda *given: made.append(1) or new_group(*given))
+        made, new_group = [], BackgroundGroup._new_group
+        monkeypatch.setattr(BackgroundGroup, "_new_group", lambda *given: made.append(1) or new_group(*given))
         zeroload.save_async(engine, f"{url}/w.bin", dtype=torch.float32)
         assert zeroload.verify(engine, f"{url}/w.bin".replace("s3:", "s3a:")).ok  # It waits for the save.
         assert len(made) <= 1

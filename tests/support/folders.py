@@ -18,7 +18,7 @@ class Killed(BaseException):
     pass
 
 
-def contents_of(folder):
+def catalog_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 

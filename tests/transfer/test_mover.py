@@ -10,16 +10,16 @@ import torch.distributed as dist
 
 from tests.support.engines import all_raise, from_all_ranks
 from zeroload import CheckpointError
-from zeroload.cluster.team import Team
-from zeroload.formats.stored import BytesTensor
-from zeroload.runs import Placement, Run
+from zeroload.core.catalog import BytesTensor
+from zeroload.core.progress import Progress
+from zeroload.core.runs import Placement, Run
+from zeroload.ranks.group import RankGroup
 from zeroload.transfer import mover as mover_module
 from zeroload.transfer import plan
 from zeroload.transfer.ends import Memory, Stored
 from zeroload.transfer.mover import Mover
 from zeroload.transfer.parts import Scattered
 from zeroload.transfer.plan import Move
-from zeroload.transfer.progress import Progress
 from zeroload.transfer.sink import Sink
 
 NUMEL = 401
@@ -40,9 +40,9 @@ class Watched(BytesTensor):
 def moving(monkeypatch, thin_bytes=0):
     monkeypatch.setattr(plan, "BUCKET_BYTES", 800)
     monkeypatch.setattr(plan, "THIN_BYTES", thin_bytes)
-    team = Team("test", None, 60)
-    with team.assembled():
-        mover = Mover(team, Progress("", False))
+    group = RankGroup("test", None, 60)
+    with group.assembled():
+        mover = Mover(group, Progress("", False))
         mover.watch([VALUES])
         yield mover
 
@@ -130,8 +130,8 @@ def test_an_overflow_in_a_cast_before_sending_is_not_lost(monkeypatch):
 
 @pytest.mark.ranks(3)
 def test_each_part_of_a_scattered_tensor_is_read_where_it_lies(monkeypatch):
-    reads, homes = [], {Run(0, 100): 2, Run(100, 100): 1, Run(200, 201): 2}
-    parts = [(run, Stored(Watched(reads.append), Placement.on(rank))) for run, rank in homes.items()]
+    reads, config_dirs = [], {Run(0, 100): 2, Run(100, 100): 1, Run(200, 201): 2}
+    parts = [(run, Stored(Watched(reads.append), Placement.on(rank))) for run, rank in config_dirs.items()]
     even, found = Placement.even(range(3), NUMEL), torch.full((NUMEL,), -1.0)
     with moving(monkeypatch) as mover:
         mover.move([Move("w", Scattered((NUMEL,), "float32", lambda: parts), Memory.of(found, even), Run(0, NUMEL))])

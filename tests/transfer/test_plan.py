@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zeroload.runs import Placement, Run
+from zeroload.core.runs import Placement, Run
 from zeroload.transfer import plan
 from zeroload.transfer.plan import Move
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from tests.support.engines import all_raise
 from tests.transfer.test_mover import NUMEL, VALUES, moving, only_mine
 from zeroload import CheckpointError
+from zeroload.core.runs import Placement, Run
 from zeroload.formats.views import Storage, View
-from zeroload.live.tensors import Piece
-from zeroload.runs import Placement, Run
 from zeroload.transfer import plan, reader, staging
 from zeroload.transfer.ends import Memory, Stored
 from zeroload.transfer.plan import Move
+from zeroload.transfer.tensors import Piece
 
 DATA = VALUES.numpy().tobytes()
 

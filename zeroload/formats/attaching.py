@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from zeroload.errors import CheckpointError, shorten
+from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.errors import CheckpointError, shorten
 from zeroload.formats import safetensors_file
 from zeroload.formats.refined import refined
-from zeroload.formats.stored import Contents, StoredTensor
 from zeroload.formats.training import MASTERS, RECORD_NAME, Training, decode
 from zeroload.storage.local import Files, SourceError, exists, is_folder
 
 
-def require_one_save(label: Path, parts: Sequence[Contents]) -> None:
+def require_one_save(label: Path, parts: Sequence[Catalog]) -> None:
     """A file that another tool wrote has no identity: it is taken for an edit. Nor has one of version 1."""
     saves = {part.facts.get("save"): part.label for part in parts if "save" in part.facts or "writer" in part.facts}
     if len(saves) > 1:
@@ -29,24 +29,22 @@ def _fail(error: Exception) -> NoReturn:
     raise error
 
 
-def attach(files: Files, folder: Path, contents: Contents) -> None:
+def attach(files: Files, folder: Path, catalog: Catalog) -> None:
     """Give the weights of a resumable save their masters, and the way to the rest of their state."""
     try:
         if not exists(folder / RECORD_NAME) and not is_folder(folder):
-            contents.notes.append(f"{folder} is gone, so {contents.label} has no masters and can't be resumed.")
+            catalog.notes.append(f"{folder} is gone, so {catalog.label} has no masters and can't be resumed.")
             return
         record, listed = decode(files.open(folder / RECORD_NAME))
     except SourceError as error:
         if not getattr(error.__cause__, "is_denial", False):
             raise
-        contents.notes.append(
-            f"{contents.label} comes without its masters, as from a link signed for it alone: {error}"
-        )
-        contents.training = functools.partial(_fail, error)
+        catalog.notes.append(f"{catalog.label} comes without its masters, as from a link signed for it alone: {error}")
+        catalog.training = functools.partial(_fail, error)
         return
 
     recorded = {"save": record.save} if record.save else {"writer": "zeroload"}
-    require_one_save(folder.parent, [contents, Contents(str(folder / RECORD_NAME), facts=recorded)])
+    require_one_save(folder.parent, [catalog, Catalog(str(folder / RECORD_NAME), facts=recorded)])
 
     def read(role: str) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
@@ -57,12 +55,12 @@ def attach(files: Files, folder: Path, contents: Contents) -> None:
                     f"use zeroload.load{f' after removing {folder}' if role == MASTERS else ''}."
                 )
             part = safetensors_file.read(files.open(folder / name))
-            require_one_save(folder.parent, [contents, part])
+            require_one_save(folder.parent, [catalog, part])
             tensors |= part.tensors
         return tensors
 
     once = functools.cache(refined)  # Ties stay ties.
     masters = read(MASTERS)
-    contents.tensors |= {name: once(t, masters[name]) for name, t in contents.tensors.items() if name in masters}
-    contents.facts |= {"resumable": True, "step": record.global_steps}
-    contents.training = lambda: Training(record, {role: read(role) for role in listed if role != MASTERS})
+    catalog.tensors |= {name: once(t, masters[name]) for name, t in catalog.tensors.items() if name in masters}
+    catalog.facts |= {"resumable": True, "step": record.global_steps}
+    catalog.training = lambda: Training(record, {role: read(role) for role in listed if role != MASTERS})

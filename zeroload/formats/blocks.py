@@ -13,9 +13,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from zeroload.dtypes import ITEMSIZE
-from zeroload.formats.stored import StoredTensor
-from zeroload.runs import Run, boxes
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.runs import Run, boxes
 
 # Large enough for an efficient read, and small beside the staging budget.
 _BUFFER_BYTES = 8 << 20

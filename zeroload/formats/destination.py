@@ -13,11 +13,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from zeroload.errors import CheckpointError, UnsupportedError
+from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.formats import survey, tags
+from zeroload.formats.deepspeed import files as zero_files
 from zeroload.formats.history import History
 from zeroload.formats.layout import Identity, Layout
-from zeroload.formats.zero import files as zero_files
 from zeroload.storage import folder as folders
 from zeroload.storage import local, ownership
 from zeroload.storage.drafts import Journal
@@ -68,11 +68,11 @@ class Destination:
         self._judge(layout, side_files, {})
 
     @contextlib.contextmanager
-    def draft(self, layout: Layout, advanced: Callable[[], None] = lambda: None) -> Iterator[Draft]:
+    def draft(self, layout: Layout, heartbeat: Callable[[], None] = lambda: None) -> Iterator[Draft]:
         if self._history:
             self._history.clear_up()
         index = layout.files[-1].frame.opening
-        with StoreDraft(layout, index, advanced) if as_url(self.path) else Draft(layout, advanced) as draft:
+        with StoreDraft(layout, index, heartbeat) if as_url(self.path) else Draft(layout, heartbeat) as draft:
             left_over = survey.left_over(self._home, map(Journal.decode, draft.inherited))
             draft.discard([name for save in ownership.decide(left_over, []).removed for name in save.files])
             yield draft
@@ -84,7 +84,7 @@ class Destination:
             files |= {name: len(data) for name, data in side_files.items() if name not in self._names()}
         draft.publish(side_files, removed, Journal([before, layout.identity], files).encode())
         try:
-            self.notes = self._history.record(new, draft.advanced) if self._history else []
+            self.notes = self._history.record(new, draft.heartbeat) if self._history else []
         except (OSError, CheckpointError) as error:
             raise CheckpointError(f"{self.path} is saved, but updating {self._run} failed: {error}") from error
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
+from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.runs import Run
 from zeroload.formats import rounding
 from zeroload.formats.refined import Refined, refined
-from zeroload.formats.stored import Contents, StoredTensor
-from zeroload.runs import Run
 
 
-def fits(export: Contents, tag: Contents) -> bool:
+def fits(export: Catalog, tag: Catalog) -> bool:
     """Whether the tag has every tensor of the export, which may be hollow."""
     return all(name in tag.tensors and t.shape in (tag.tensors[name].shape, (0,)) for name, t in export.tensors.items())
 
 
-def likeness(export: Contents, tag: Contents) -> float:
+def likeness(export: Catalog, tag: Catalog) -> float:
     """The share of the export's tensors that look like the tag's, rounded. It goes by samples, so it proves nothing."""
 
     def agrees(copy: StoredTensor, original: StoredTensor) -> bool:
@@ -28,7 +28,7 @@ def likeness(export: Contents, tag: Contents) -> float:
     return sum(alike) / max(1, len(export.tensors)) if fits(export, tag) else 0
 
 
-def joined(export: Contents, tag: Contents, whole: bool, objection: str | None = None) -> Contents:
+def joined(export: Catalog, tag: Catalog, whole: bool, objection: str | None = None) -> Catalog:
     """The export's weights with the tag's masters. If `whole`, also with all else that the tag has.
 
     The export wins where they differ. With an `objection`, reading such an element raises that instead.

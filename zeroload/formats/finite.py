@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from zeroload import dtypes
+from zeroload.core import dtypes
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.runs import Run
 from zeroload.formats.frame import Entry
-from zeroload.formats.stored import StoredTensor
-from zeroload.runs import Run
 from zeroload.storage.ownership import FLAWS_LISTED, Flaw
 
 # The bits of inf. Those of every NaN are greater, and those of every finite value are less, but for the sign.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from zeroload.dtypes import ITEMSIZE
+from zeroload.core.dtypes import ITEMSIZE
 
 
 class Entry(NamedTuple):

@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from zeroload.errors import CheckpointError, shorten
+from zeroload.core.errors import CheckpointError, shorten
 from zeroload.formats import survey, tags
 from zeroload.storage import drafts, local, ownership, places
 from zeroload.storage import folder as folders
@@ -55,7 +55,7 @@ class History:
         others = [self._run / name for name in self._folders() if name != self._tag]
         local.for_each(self._run, self._clear_up, [self._run, *others])
 
-    def record(self, new: Save, advanced: Callable[[], None]) -> list[str]:
+    def record(self, new: Save, heartbeat: Callable[[], None]) -> list[str]:
         """Once the tag is published. Returns notes on the tags that stay in spite of `keep`."""
         folder, markers = self._run / self._tag, self._markers()
         run = self._here
@@ -70,10 +70,10 @@ class History:
         markers.pop(self._tag, None)
         if self._keep is None or len(markers) < self._keep:
             return []
-        return self._prune(markers, run, new, self._keep - 1, advanced)
+        return self._prune(markers, run, new, self._keep - 1, heartbeat)
 
     def _prune(
-        self, markers: dict[str, _Marker], run: str, new: Save, room: int, advanced: Callable[[], None]
+        self, markers: dict[str, _Marker], run: str, new: Save, room: int, heartbeat: Callable[[], None]
     ) -> list[str]:
         targets = self._place.link_targets(self._run)
         named = [tag for tag, marker in markers.items() if self._is_named_by(marker, tag, run)]
@@ -86,12 +86,12 @@ class History:
                 real = Path(os.path.realpath(self._run / tag))
                 is_linked = any(target.is_relative_to(real) for target in targets)
                 found[tag] = one._replace(save=replace(one.save, label=tag, is_ours=not is_linked))
-            advanced()
+            heartbeat()
         saves = [one.save for one in found.values()]
         removed = ownership.decide(saves[room:], [new, *saves[:room]]).removed
         for save in removed:
             self._remove(self._run / save.label, save.files, found[save.label].identity)
-            advanced()
+            heartbeat()
         spared = markers.keys() - {save.label for save in (*saves[:room], *removed)}
         why = "they were copied, changed or linked to, or hold what the newer ones lack"
         return [f"keep= left these tags, since {why}: {shorten(sorted(spared))}"] if spared else []

@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zeroload.dtypes import FLOAT8, FLOATS, ITEMSIZE
-from zeroload.errors import UnsupportedError, shorten
-from zeroload.formats import limits, plain, safetensors_file, torch_frame, training
+from zeroload.core import limits
+from zeroload.core.dtypes import FLOAT8, FLOATS, ITEMSIZE
+from zeroload.core.errors import UnsupportedError, shorten
+from zeroload.formats import plain, safetensors_file, training
 from zeroload.formats.frame import Entry, Extras, Frame
+from zeroload.formats.torch import torch_frame
 from zeroload.formats.training import Training
 from zeroload.storage.folder import ADAPTER_NAME, INDEX_SUFFIX, STATE_PREFIX, WEIGHTS_NAME, format_of, shard_name
 from zeroload.storage.urls import locate

@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from zeroload.errors import CheckpointError, UnsupportedError, shorten
-from zeroload.formats import limits, plain
-from zeroload.formats.objects import as_array
-from zeroload.formats.stored import Contents
+from zeroload.core import limits
+from zeroload.core.catalog import Catalog
+from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.formats import plain
+from zeroload.formats.torch.objects import as_array
 from zeroload.storage.local import SourceError
 
 # Where trainers keep the weights in a checkpoint that holds more.
@@ -22,28 +23,28 @@ _CHILD_BYTES = 32
 _NAME_BYTES = 64
 
 
-def contents_of(label: str, tree: object, key: str | None, as_stored: plain.AsStored) -> Contents:
+def catalog_of(label: str, tree: object, key: str | None, as_stored: plain.AsStored) -> Catalog:
     """Name the tensors of `tree`, or of the dict in it that `key` picks."""
     if key is not None:
         return flatten(label, _pick(label, tree, key), as_stored)
     if not isinstance(tree, Mapping):
         return flatten(label, tree, as_stored)
     usual = {name: flatten(label, tree[name], as_stored) for name in _USUAL_KEYS if isinstance(tree.get(name), Mapping)}
-    usual = {name: contents for name, contents in usual.items() if contents.tensors or contents.unreadable}
+    usual = {name: catalog for name, catalog in usual.items() if catalog.tensors or catalog.unreadable}
     if len(usual) != 1:
-        contents = flatten(label, tree, as_stored)
+        catalog = flatten(label, tree, as_stored)
         if usual:
-            contents.notes.append(f"{label} holds several state dicts ({shorten(usual)}); key= picks one.")
-        return contents
-    ((name, contents),) = usual.items()
+            catalog.notes.append(f"{label} holds several state dicts ({shorten(usual)}); key= picks one.")
+        return catalog
+    ((name, catalog),) = usual.items()
     if others := [other for other in _names(tree) if other != name and type(tree[other]) not in _SCALARS]:
-        contents.notes.append(f"Took {name!r} from {label}, and not {shorten(map(repr, others))}; key= picks another.")
-    return contents
+        catalog.notes.append(f"Took {name!r} from {label}, and not {shorten(map(repr, others))}; key= picks another.")
+    return catalog
 
 
-def flatten(label: str, tree: object, as_stored: plain.AsStored) -> Contents:
+def flatten(label: str, tree: object, as_stored: plain.AsStored) -> Catalog:
     """Name every tensor in `tree` by its dotted path. A bare tensor is named `tensor`."""
-    contents = Contents(label)
+    catalog = Catalog(label)
     naming = limits.Budget(
         limits.NAMING_BYTES,
         lambda: CheckpointError(f"{label} is over the limit on the number of its values. Pass key= to pick one dict."),
@@ -52,7 +53,7 @@ def flatten(label: str, tree: object, as_stored: plain.AsStored) -> Contents:
     ancestors: set[int] = set()
 
     def keep(table: dict[str, Any], name: str, value: object) -> None:
-        if name in contents.tensors or name in contents.extra_state or name in contents.unreadable:
+        if name in catalog.tensors or name in catalog.extra_state or name in catalog.unreadable:
             raise CheckpointError(f"{label} has two values named {name!r}. Pass key= to pick one dict.")
         table[name] = value
 
@@ -63,17 +64,17 @@ def flatten(label: str, tree: object, as_stored: plain.AsStored) -> Contents:
             is_plain = type(value) in _SCALARS or (is_extra_state(name) and as_array(value))
             stored = None if is_plain else as_stored(value)
             if stored is not None:
-                keep(contents.tensors, name, stored)
+                keep(catalog.tensors, name, stored)
             elif is_extra_state(name):
-                keep(contents.extra_state, name, plain.freeze(value, as_stored, extra_budget))
+                keep(catalog.extra_state, name, plain.freeze(value, as_stored, extra_budget))
             elif isinstance(value, Mapping):
                 descend(path, value, value.items())
             elif isinstance(value, (list, tuple)):
                 descend(path, value, enumerate(value))
         except UnsupportedError as error:
-            keep(contents.unreadable, name, str(error))
+            keep(catalog.unreadable, name, str(error))
         except plain.NotPlain as error:
-            keep(contents.unreadable, name, f"it is extra state that is not plain data: it {error}")
+            keep(catalog.unreadable, name, f"it is extra state that is not plain data: it {error}")
 
     def descend(path: str | None, parent: Any, children: Iterable[tuple[object, object]]) -> None:
         if id(parent) in ancestors:
@@ -88,14 +89,14 @@ def flatten(label: str, tree: object, as_stored: plain.AsStored) -> Contents:
             naming.spend((_NAME_BYTES + len(path or "")) * len(metadata))
             for module, about in metadata.items():
                 if type(module) is str and isinstance(about, dict) and limits.is_count(about.get("version")):
-                    contents.versions[".".join(filter(None, (path, module)))] = about["version"]
+                    catalog.versions[".".join(filter(None, (path, module)))] = about["version"]
         for step, child in children:
             if type(child) not in _SCALARS or (isinstance(step, str) and is_extra_state(step)):
                 visit(f"{step}" if path is None else f"{path}.{step}", child)
         ancestors.remove(id(parent))
 
     visit(None, tree)
-    return contents
+    return catalog
 
 
 def is_extra_state(name: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from zeroload import dtypes
+from zeroload.core import dtypes
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -14,12 +14,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from zeroload.dtypes import ITEMSIZE
-from zeroload.errors import UnsupportedError
-from zeroload.formats import limits
-from zeroload.formats.objects import Array, Instance, as_array, as_instance
-from zeroload.formats.stored import BytesTensor, StoredTensor
-from zeroload.formats.unpickling import StandIn
+from zeroload.core import limits
+from zeroload.core.catalog import BytesTensor, StoredTensor
+from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.errors import UnsupportedError
+from zeroload.formats.torch.objects import Array, Instance, as_array, as_instance
+from zeroload.formats.torch.unpickling import StandIn
 
 AsStored = Callable[[object], StoredTensor | None]
 """Gives a tensor's description, and None for any other value. Raises `UnsupportedError` for a tensor that has none."""

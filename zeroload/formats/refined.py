@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from zeroload import dtypes
-from zeroload.errors import CheckpointError
+from zeroload.core import dtypes
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.errors import CheckpointError
+from zeroload.core.runs import Run
 from zeroload.formats import numbers
-from zeroload.formats.stored import StoredTensor
-from zeroload.runs import Run
 
 # The passes over a block stay in the CPU's cache.
 _BLOCK_ELEMENTS = 1 << 16

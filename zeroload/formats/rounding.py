@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import struct
 
-from zeroload.formats.stored import StoredTensor
-from zeroload.runs import Run
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.runs import Run
 
 DTYPES = frozenset({"float16", "bfloat16", "float32"})
 # Weights that a step has moved differ in far more than one element of so many.

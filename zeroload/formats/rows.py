@@ -6,11 +6,12 @@ import json
 import zlib
 from typing import Any
 
-from zeroload.dtypes import ITEMSIZE
-from zeroload.formats import limits, plain
-from zeroload.formats.stored import StoredTensor
-from zeroload.formats.unpickling import as_key
-from zeroload.runs import Run
+from zeroload.core import limits
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.runs import Run
+from zeroload.formats import plain
+from zeroload.formats.torch.unpickling import as_key
 
 _CHUNK_BYTES = 4 * limits.MIB
 

@@ -9,12 +9,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from zeroload.dtypes import ITEMSIZE
-from zeroload.errors import CheckpointError, UnsupportedError
-from zeroload.formats import limits, plain
+from zeroload.core import limits
+from zeroload.core.catalog import Catalog
+from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.errors import CheckpointError, UnsupportedError
+from zeroload.formats import plain
 from zeroload.formats.frame import Entry, Extras, Frame, identity_in
-from zeroload.formats.stored import Contents
-from zeroload.formats.unpickling import as_key
+from zeroload.formats.torch.unpickling import as_key
 from zeroload.formats.views import Storage, View
 from zeroload.storage.folder import parse_json, stays_inside
 from zeroload.storage.local import File
@@ -45,7 +46,7 @@ def is_safetensors(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:].lstrip()[:1] == b"{"
 
 
-def read(file: File) -> Contents:
+def read(file: File) -> Catalog:
     length = int.from_bytes(file.read(0, 8), "little")
     if length > limits.HEADER_BYTES:
         raise _damaged(file, f"its header claims {length:,} bytes, over the limit of {limits.HEADER_BYTES:,}")
@@ -56,7 +57,7 @@ def read(file: File) -> Contents:
     if not isinstance(header, dict) or len(header) > limits.TENSORS:
         raise _damaged(file, f"its header is not a table of tensors within the limit of {limits.TENSORS:,}")
     metadata = header.pop(_METADATA, None)
-    contents = Contents(str(file.path), facts={"format": "safetensors"})
+    catalog = Catalog(str(file.path), facts={"format": "safetensors"})
     extents = []
     for name, entry in header.items():
         try:
@@ -70,17 +71,17 @@ def read(file: File) -> Contents:
         if dtype == _FLOAT4 and shape and shape[-1] % 2 == 0:
             shape = [*shape[:-1], shape[-1] // 2]
         elif dtype is None or dtype == _FLOAT4:
-            contents.unreadable[name] = f"torch has no tensor of dtype {code} and shape {shape}"
+            catalog.unreadable[name] = f"torch has no tensor of dtype {code} and shape {shape}"
             continue
-        view = contents.tensors[name] = View(Storage(file, 8 + length + begin, end - begin), tuple(shape), dtype)
+        view = catalog.tensors[name] = View(Storage(file, 8 + length + begin, end - begin), tuple(shape), dtype)
         if view.nbytes != end - begin:
             raise _damaged(file, f"{name!r} has {end - begin:,} bytes, and its shape needs {view.nbytes:,}")
     _check_extents(file, extents, 8 + length)
     if isinstance(metadata, dict):
         if "zeroload" in metadata:
-            _add_metadata(file, contents, metadata.pop("zeroload"))
-        contents.metadata = {key: value for key, value in metadata.items() if isinstance(value, str)}
-    return contents
+            _add_metadata(file, catalog, metadata.pop("zeroload"))
+        catalog.metadata = {key: value for key, value in metadata.items() if isinstance(value, str)}
+    return catalog
 
 
 def frame(entries: Sequence[Entry], extras: Extras) -> Frame:
@@ -122,7 +123,7 @@ def _metadata(entries: Sequence[Entry], extras: Extras) -> dict[str, str]:
     return {"format": "pt", **extras.metadata, "zeroload": json.dumps(ours, separators=(",", ":"))}
 
 
-def _add_metadata(file: File, contents: Contents, text: object) -> None:
+def _add_metadata(file: File, catalog: Catalog, text: object) -> None:
     try:
         ours = parse_json(text.encode()) if isinstance(text, str) else None
     except ValueError:
@@ -137,29 +138,29 @@ def _add_metadata(file: File, contents: Contents, text: object) -> None:
             versions, state = optional.get("module_versions", {}), optional.get("training_state")
         case _:
             raise _damaged(file, "its zeroload metadata is malformed")
-    contents.facts |= {"writer": "zeroload", **identity_in(optional)}
+    catalog.facts |= {"writer": "zeroload", **identity_in(optional)}
     if not isinstance(versions, dict) or not all(map(limits.is_count, versions.values())):
         raise _damaged(file, "its modules' versions are malformed")
-    contents.versions = versions
+    catalog.versions = versions
     if state is not None:
         if not stays_inside(state):
             raise _damaged(file, "it names training state outside its folder")
-        contents.facts["training state"] = state
+        catalog.facts["training state"] = state
     # Other tools copy metadata along as they add and drop tensors, so a tensor that is really there wins.
-    stored = {*contents.tensors, *contents.unreadable}
+    stored = {*catalog.tensors, *catalog.unreadable}
     for alias, name in ties.items():
         if alias in stored:
             continue
-        if isinstance(name, str) and name in contents.tensors:
-            contents.tensors[alias] = contents.tensors[name]
+        if isinstance(name, str) and name in catalog.tensors:
+            catalog.tensors[alias] = catalog.tensors[name]
         else:
-            contents.unreadable[alias] = "it is tied to a tensor that the file doesn't hold"
+            catalog.unreadable[alias] = "it is tied to a tensor that the file doesn't hold"
     for name, value in extra.items():
         if name not in stored and name not in ties:
             try:
-                contents.extra_state[name] = plain.freeze(plain.from_json(value, as_key), lambda value: None)
+                catalog.extra_state[name] = plain.freeze(plain.from_json(value, as_key), lambda value: None)
             except ValueError as error:
-                contents.unreadable[name] = f"it is extra state that can't be decoded: {error}"
+                catalog.unreadable[name] = f"it is extra state that can't be decoded: {error}"
 
 
 def _check_extents(file: File, extents: list[tuple[int, int]], start: int) -> None:

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from zeroload.errors import UnsupportedError, shorten
+from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.formats import tags
 from zeroload.storage import folder as folders
 from zeroload.storage.local import File, is_file, list_folder
@@ -23,9 +23,9 @@ _TRAINER_FILES = (
 )
 
 
-def collect(homes: list[Path], dtype: str | None, is_adapter: bool, resumable: bool) -> dict[str, bytes]:
+def collect(config_dirs: list[Path], dtype: str | None, is_adapter: bool, resumable: bool) -> dict[str, bytes]:
     """From the source's folders, of which later ones win. The config states `dtype`."""
-    paths = {name: home / name for home in homes for name in sorted(list_folder(home)) if is_file(home / name)}
+    paths = {name: home / name for home in config_dirs for name in sorted(list_folder(home)) if is_file(home / name)}
     # With the other's config, readers would look for the other's weights too.
     paths.pop(folders.CONFIG_NAME if is_adapter else folders.ADAPTER_CONFIG_NAME, None)
     patterns, found = list(folders.SIDE_FILES), {}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import codecs
 from typing import Literal
 
-from zeroload.errors import CheckpointError
-from zeroload.formats import safetensors_file, torch_file
+from zeroload.core.errors import CheckpointError
+from zeroload.formats import safetensors_file
+from zeroload.formats.torch import torch_file
 from zeroload.storage.local import File
 
 # Enough to reach the mark of a tar archive.

@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from zeroload.errors import CheckpointError, UnsupportedError, shorten
-from zeroload.formats import finite, nested, safetensors_file, torch_file, training
+from zeroload.core.catalog import Catalog
+from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.formats import finite, nested, safetensors_file, training
 from zeroload.formats.sniffing import kind_of
-from zeroload.formats.stored import Contents
+from zeroload.formats.torch import torch_file
 from zeroload.storage import folder as folders
 from zeroload.storage import local
 from zeroload.storage.drafts import Journal
@@ -29,7 +30,7 @@ class Found(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    contents: Contents
+    catalog: Catalog
     besides: tuple[str, ...] = ()
     is_damaged: bool = False
 
@@ -58,19 +59,19 @@ def save_at(entry: Path, names: Collection[str], watched: Collection[str] = ()) 
     parts = local.for_each(folder, lambda name: _weights(folder / name), shards if is_index else [entry.name])
 
     def fact(key: str) -> str:
-        return next((part.contents.facts[key] for part in parts if key in part.contents.facts), "")
+        return next((part.catalog.facts[key] for part in parts if key in part.catalog.facts), "")
 
     state, step = _state(folder, fact("training state"), names)
     save = Save(
         str(entry),
         (entry.name, *shards, *state),
-        {ties: shape for part in parts for ties, shape in _shapes(part.contents)},
+        {ties: shape for part in parts for ties, shape in _shapes(part.catalog)},
         tuple(dict.fromkeys(what for part in parts for what in part.besides)),
         step,
-        {name: flaw for part in parts for name, flaw in _flaws(part.contents, watched) if flaw},
+        {name: flaw for part in parts for name, flaw in _flaws(part.catalog, watched) if flaw},
     )
     is_damaged = is_damaged or any(part.is_damaged for part in parts)
-    is_by_zeroload = all(part.contents.facts.get("writer") == "zeroload" for part in parts)
+    is_by_zeroload = all(part.catalog.facts.get("writer") == "zeroload" for part in parts)
     return Found(save, fact("save") or fact("training state"), is_damaged, is_by_zeroload)
 
 
@@ -102,7 +103,7 @@ def metadata_in_words(metadata: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def _weights(path: Path) -> _Weights:
-    nothing = Contents(str(path))
+    nothing = Catalog(str(path))
     is_named_as_weights = path.name in folders.ALL_POINTS or folders.SHARD.fullmatch(path.name)
     try:
         with contextlib.closing(File(path)) as file:
@@ -111,8 +112,8 @@ def _weights(path: Path) -> _Weights:
             except CheckpointError:
                 kind = None
             if kind == "safetensors":
-                contents = safetensors_file.read(file)
-                return _Weights(contents, metadata_in_words(contents.metadata))
+                catalog = safetensors_file.read(file)
+                return _Weights(catalog, metadata_in_words(catalog.metadata))
             if kind == "torch":
                 return _pickled(torch_file.parse(file))
             if file.size and not is_named_as_weights and path.suffix != ".safetensors":
@@ -126,22 +127,22 @@ def _weights(path: Path) -> _Weights:
 
 def _pickled(saved: torch_file.TorchFile) -> _Weights:
     """All of the pickle counts, and not just the dict that a load would pick."""
-    contents = replace(nested.flatten(str(saved.file.path), saved.tree, torch_file.as_stored), facts=saved.facts)
-    names = {*contents.tensors, *contents.extra_state, *contents.unreadable}
+    catalog = replace(nested.flatten(str(saved.file.path), saved.tree, torch_file.as_stored), facts=saved.facts)
+    names = {*catalog.tensors, *catalog.extra_state, *catalog.unreadable}
     if not isinstance(saved.tree, dict) or not saved.tree:
-        return _Weights(contents, () if names or type(saved.tree) is dict else ("an object other than weights",))
+        return _Weights(catalog, () if names or type(saved.tree) is dict else ("an object other than weights",))
     roots = {name.partition(".")[0] for name in names}
     others = [repr(key) for key in saved.tree if key not in names and str(key).partition(".")[0] not in roots]
-    return _Weights(contents, (f"values other than weights ({shorten(others)})",) if others else ())
+    return _Weights(catalog, (f"values other than weights ({shorten(others)})",) if others else ())
 
 
-def _shapes(contents: Contents) -> Iterable[tuple[tuple[str, ...], tuple[int, ...] | None]]:
-    yield from ((tuple(names), tensor.shape) for tensor, names in contents.ties().items() if tensor.numel)
-    yield from (((name,), None) for name in (*contents.extra_state, *contents.unreadable))
+def _shapes(catalog: Catalog) -> Iterable[tuple[tuple[str, ...], tuple[int, ...] | None]]:
+    yield from ((tuple(names), tensor.shape) for tensor, names in catalog.ties().items() if tensor.numel)
+    yield from (((name,), None) for name in (*catalog.extra_state, *catalog.unreadable))
 
 
-def _flaws(contents: Contents, watched: Collection[str]) -> Iterable[tuple[str, Flaw]]:
-    return ((name, finite.flaw_of(contents.tensors[name])) for name in watched if name in contents.tensors)
+def _flaws(catalog: Catalog, watched: Collection[str]) -> Iterable[tuple[str, Flaw]]:
+    return ((name, finite.flaw_of(catalog.tensors[name])) for name in watched if name in catalog.tensors)
 
 
 def _state(folder: Path, name: str, names: Collection[str]) -> tuple[list[str], int | None]:

@@ -9,8 +9,8 @@ import itertools
 import re
 from pathlib import Path
 
-from zeroload.errors import CheckpointError, shorten
-from zeroload.formats.zero.files import is_model_file, is_tag
+from zeroload.core.errors import CheckpointError, shorten
+from zeroload.formats.deepspeed.files import is_model_file, is_tag
 from zeroload.storage import folder as folders
 from zeroload.storage.folder import stays_inside
 from zeroload.storage.local import File, SourceError, for_each, is_folder, list_folder, stamp

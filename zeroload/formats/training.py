@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from zeroload import dtypes
-from zeroload.errors import CheckpointError, UnsupportedError
-from zeroload.formats import limits, plain
-from zeroload.formats.unpickling import as_key
-from zeroload.mapping import rekeyed
+from zeroload.core import dtypes, limits
+from zeroload.core.errors import CheckpointError, UnsupportedError
+from zeroload.core.names import rekeyed
+from zeroload.formats import plain
+from zeroload.formats.torch.unpickling import as_key
 from zeroload.storage import folder as folders
 from zeroload.storage.local import File
 
@@ -34,7 +34,7 @@ ADAM = "Adam"
 Scalars = dict[str, int | float]
 
 
-class Cohort(NamedTuple):
+class StateGroup(NamedTuple):
     """Trained parameters that have one group and the same scalars in the optimizer's state, such as `step`."""
 
     names: list[str]
@@ -58,7 +58,7 @@ class Record:
     """Its kind, where that is known."""
     groups: list[dict[str, Any]]
     """Each group's hyperparameters."""
-    cohorts: list[Cohort]
+    cohorts: list[StateGroup]
     settings: dict[str, Any]
     client_states: list[dict[Any, Any]]
     """Each rank's, frozen."""
@@ -122,16 +122,16 @@ def masters_of(exact: Mapping[str, Any], written: Mapping[str, str]) -> dict[str
     return {name: t for name, t in exact.items() if name in written and dtypes.rounds(t.dtype, written[name])}
 
 
-def cohorts_of(parameters: Iterable[tuple[str, int, Scalars] | tuple[str, int, Scalars, int]]) -> list[Cohort]:
+def cohorts_of(parameters: Iterable[tuple[str, int, Scalars] | tuple[str, int, Scalars, int]]) -> list[StateGroup]:
     """From each parameter's name, group and scalars, and the element from which on they apply."""
-    cohorts: dict[object, Cohort] = {}
+    cohorts: dict[object, StateGroup] = {}
     for name, group, scalars, *start in parameters:
-        cohort = Cohort([], group, scalars, *start)
+        cohort = StateGroup([], group, scalars, *start)
         cohorts.setdefault((group, cohort.start, *scalars.items()), cohort).names.append(name)
     return list(cohorts.values())
 
 
-def with_fused_counts(cohorts: list[Cohort]) -> list[Cohort]:
+def with_fused_counts(cohorts: list[StateGroup]) -> list[StateGroup]:
     """FusedAdam counts the steps of a whole group in its last parameter, and leaves the others' at 0."""
     most: dict[int, int | float] = {}
     for cohort in cohorts:
@@ -178,7 +178,7 @@ def decode(file: File) -> tuple[Record, dict[str, list[str]]]:
     try:
         absent = _SINCE_VERSION_2 - values.keys() if version == 1 else ()
         record = Record(**{one.name: values[one.name] for one in fields(Record) if one.name not in absent})
-        record.cohorts = [Cohort(**cohort) for cohort in values["cohorts"]]
+        record.cohorts = [StateGroup(**cohort) for cohort in values["cohorts"]]
         if "helpers" not in absent:
             record.helpers = plain.from_json(record.helpers, as_key)
         if version == 1 and record.settings.get("optimizer") == "FusedAdam":

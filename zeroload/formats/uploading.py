@@ -16,7 +16,7 @@ from concurrent.futures import Future, wait
 from itertools import zip_longest
 from typing import Any, cast
 
-from zeroload.errors import CheckpointError
+from zeroload.core.errors import CheckpointError
 from zeroload.formats.layout import Layout, PlannedFile
 from zeroload.formats.writing import shift_crc
 from zeroload.storage import uploads
@@ -34,9 +34,9 @@ class Uploader:
     """One process's files, which `drafts` names. Threads may share it."""
 
     def __init__(
-        self, layout: Layout, drafts: Mapping[str, Upload], advanced: Callable[[], None] = lambda: None
+        self, layout: Layout, drafts: Mapping[str, Upload], heartbeat: Callable[[], None] = lambda: None
     ) -> None:
-        self._layout, self._advanced = layout, advanced
+        self._layout, self._heartbeat = layout, heartbeat
         self._bucket = cast(Url, layout.destination)
         self._files = {
             file.name: _Filling(file, layout, drafts[file.name]) for file in layout.files if file.name in drafts
@@ -91,7 +91,7 @@ class Uploader:
         except OSError as error:
             raise cannot_write(self._layout.path(file.name), error) from error
         self._sending.popleft()
-        self._advanced()
+        self._heartbeat()
 
 
 def rounds(layout: Layout, owners: Mapping[int, int]) -> list[list[int]]:

@@ -11,9 +11,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from zeroload.dtypes import FLOATS, ITEMSIZE
-from zeroload.formats.stored import StoredTensor
-from zeroload.runs import Run, boxes
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.dtypes import FLOATS, ITEMSIZE
+from zeroload.core.runs import Run, boxes
 from zeroload.storage.local import Readable
 
 if TYPE_CHECKING:

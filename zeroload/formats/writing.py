@@ -17,7 +17,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from zeroload.errors import CheckpointError
+from zeroload.core.errors import CheckpointError
 from zeroload.formats.layout import Layout
 from zeroload.storage.positioned import write_at
 from zeroload.storage.publish import cannot_write

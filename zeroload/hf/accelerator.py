@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 import zeroload
-from zeroload.cluster.team import Team
-from zeroload.fallback import TIMEOUT_SECONDS, is_supported
 from zeroload.hf import replacing
-from zeroload.live import engines
-from zeroload.live.partitions import is_partitioned
+from zeroload.models.deepspeed import engines
+from zeroload.models.deepspeed.partitions import is_partitioned
+from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.ranks.group import RankGroup
 from zeroload.storage.urls import locate
 
 
@@ -43,6 +43,8 @@ def save_model(
         rename={"inner.": ""},
         format="safetensors" if safe_serialization else "torch",
         max_shard_size=max_shard_size,
-        overwrite=replacing.may_overwrite(Team("save_model", None, TIMEOUT_SECONDS), model, locate(save_directory)),
+        overwrite=replacing.may_overwrite(
+            RankGroup("save_model", None, TIMEOUT_SECONDS), model, locate(save_directory)
+        ),
         timeout=TIMEOUT_SECONDS,
     )

@@ -8,9 +8,9 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from zeroload.cluster.team import Team
-from zeroload.errors import CheckpointError
+from zeroload.core.errors import CheckpointError
 from zeroload.formats import survey
+from zeroload.ranks.group import RankGroup
 from zeroload.storage import drafts, local, ownership
 from zeroload.storage import folder as folders
 from zeroload.storage.publish import sync
@@ -25,35 +25,35 @@ _OF_DEEPSPEED = re.compile(r"latest|global_step\d+|zero_to_fp32\.py")
 class CheckpointDraft:
     """A hidden folder beside the checkpoints, in which the Trainer writes one as it always does."""
 
-    def __init__(self, team: Team, destination: Path, with_state: bool) -> None:
+    def __init__(self, group: RankGroup, destination: Path, with_state: bool) -> None:
         """Collective."""
         self.destination = destination
         self.has_our_state = self.wants_state = with_state
         """Whether zeroload saves the optimizer's state, and whether it has yet to."""
-        with team.assembled():
+        with group.assembled():
             self._home = destination.with_name(
-                drafts.TRAINER_PREFIX + team.share("naming the draft", os.urandom(8).hex())
+                drafts.TRAINER_PREFIX + group.share("naming the draft", os.urandom(8).hex())
             )
             self.folder = self._home / destination.name
-            if team.rank == 0:
+            if group.rank == 0:
                 self._clear_other_drafts()
                 self._home.mkdir(parents=True)
                 (self._home / _MARKER).touch()
-            team.meet("making the draft")
-            leads_its_host = any(ranks[0] == team.rank for ranks in team.hosts())
+            group.rendezvous("making the draft")
+            leads_its_host = any(ranks[0] == group.rank for ranks in group.hosts())
             self._has_own_disk = leads_its_host and not local.exists(self._home / _MARKER)
             if self._has_own_disk:
                 self._clear_other_drafts()
 
-    def publish(self, team: Team) -> None:
+    def publish(self, group: RankGroup) -> None:
         """Collective."""
-        team.meet("finishing the checkpoint")
-        if team.rank == 0 and not os.path.lexists(self._home / _MARKER):
+        group.rendezvous("finishing the checkpoint")
+        if group.rank == 0 and not os.path.lexists(self._home / _MARKER):
             raise CheckpointError(
                 f"Can't write {self.destination}: its draft was removed, as happens when another job saves to the "
                 "same place. Give each job its own output_dir."
             )
-        if (team.rank == 0 or self._has_own_disk) and self.folder.is_dir():
+        if (group.rank == 0 or self._has_own_disk) and self.folder.is_dir():
             for path in [*self.folder.iterdir(), self.folder]:
                 sync(path)
             if os.path.lexists(self.destination):
@@ -62,7 +62,7 @@ class CheckpointDraft:
             os.rename(self.folder, self.destination)
             sync(self.destination.parent)
             shutil.rmtree(self._home, ignore_errors=True)
-        team.meet("publishing the checkpoint")
+        group.rendezvous("publishing the checkpoint")
 
     def _clear_other_drafts(self) -> None:
         for draft in list(self.destination.parent.glob(f"{drafts.TRAINER_PREFIX}*")):

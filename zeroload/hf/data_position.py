@@ -17,9 +17,9 @@ from torch.utils.data import BatchSampler, IterableDataset
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
-from zeroload.cluster.team import Team
-from zeroload.errors import UnsupportedError
-from zeroload.patching import replaced
+from zeroload.core.errors import UnsupportedError
+from zeroload.core.patching import replaced
+from zeroload.ranks.group import RankGroup
 
 FILE_NAME = "data_position.json"
 
@@ -52,14 +52,14 @@ class DataPosition:
         self.first: _Epoch | None = None
         """The epoch that is resumed."""
 
-    def plan(self, team: Team, loader: Any, values: tuple[int, ...]) -> tuple[int, ...]:
+    def plan(self, group: RankGroup, loader: Any, values: tuple[int, ...]) -> tuple[int, ...]:
         """Collective. The values of `set_initial_training_values`, for the data that is still to come."""
         self._loader, args = loader, self._trainer.args
         if not self._checkpoint or args.ignore_data_skip:
             return values
         epochs, steps, *sizes, batches, max_steps = values
-        with team.assembled():
-            global_step, position = self._read(team, self._checkpoint, batches)
+        with group.assembled():
+            global_step, position = self._read(group, self._checkpoint, batches)
             first = self.first = self._resumed(position, batches, steps, max_steps - global_step)
         if has_length(loader):
             left_in_epoch = first.steps - first.skipped_batches // args.gradient_accumulation_steps
@@ -87,17 +87,20 @@ class DataPosition:
             position = self._position(now.number, done, now.batches, self._batch_size(), now.shift)
             (folder / FILE_NAME).write_text(json.dumps(position._asdict()) + "\n")
 
-    def _read(self, team: Team, folder: Path, batches: int) -> tuple[int, _Position]:
+    def _read(self, group: RankGroup, folder: Path, batches: int) -> tuple[int, _Position]:
         def shared(name: str) -> Any:
-            is_there = team.rank == 0 and (folder / name).exists()
-            return team.share(f"reading {name}", json.loads((folder / name).read_text()) if is_there else None)
+            is_there = group.rank == 0 and (folder / name).exists()
+            return group.share(f"reading {name}", json.loads((folder / name).read_text()) if is_there else None)
 
         trainer, state, recorded = self._trainer, shared(TRAINER_STATE_NAME), shared(FILE_NAME)
         if recorded:
             return state["global_step"], _Position(*(recorded[key] for key in _Position._fields))
         # The stock Trainer's checkpoint tells its batch size for one rank, and has a random state for each rank.
         numbers = [path.stem.rpartition("_")[2] for path in folder.glob("rng_state_*.pth")]
-        ranks = team.meet("counting the run's ranks", max(map(int, filter(str.isdigit, numbers)), default=0), max) + 1
+        ranks = (
+            group.rendezvous("counting the run's ranks", max(map(int, filter(str.isdigit, numbers)), default=0), max)
+            + 1
+        )
         per_rank = state.get("train_batch_size") or trainer._train_batch_size
         size = self._batch_size() * per_rank // trainer._train_batch_size
         if not trainer.accelerator.split_batches:

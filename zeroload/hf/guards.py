@@ -16,12 +16,12 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 
-from zeroload.cluster.team import Team
-from zeroload.errors import CheckpointError, UnsupportedError, shorten
-from zeroload.hf import adapters
-from zeroload.live import engines
-from zeroload.live.partitions import full_shape, is_partitioned
-from zeroload.patching import wrapped
+from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.core.patching import wrapped
+from zeroload.models.deepspeed import engines
+from zeroload.models.deepspeed.partitions import full_shape, is_partitioned
+from zeroload.models.transformers import adapters
+from zeroload.ranks.group import RankGroup
 from zeroload.storage.folder import ENTRY_POINTS
 
 _guards = ExitStack()
@@ -114,10 +114,10 @@ def _save_model(trainer: Any, original: Any, output_dir: Any = None, _internal_c
         and not is_checkpoint
     ):
         folder = trainer.args.output_dir if output_dir is None else output_dir
-        team = Team("save_model", None, trainer.args.ddp_timeout)
-        with team.assembled():
+        group = RankGroup("save_model", None, trainer.args.ddp_timeout)
+        with group.assembled():
             there = (name for name in ENTRY_POINTS if os.path.exists(os.path.join(folder, name)))
-            if found := team.union("looking at the folder", there):
+            if found := group.union("looking at the folder", there):
                 raise CheckpointError(
                     f"This Trainer would delete {min(found)} in {folder} and write only DeepSpeed's partitions. "
                     "Nothing was written. Use zeroload.hf.Trainer, set stage3_gather_16bit_weights_on_model_save, "

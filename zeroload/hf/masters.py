@@ -13,23 +13,23 @@ from typing import Any
 
 import torch
 
-from zeroload import dtypes
-from zeroload.call import collective
-from zeroload.errors import CheckpointError, MismatchError, UnsupportedError
-from zeroload.fallback import TIMEOUT_SECONDS
-from zeroload.hf import adapters
+from zeroload.core import dtypes
+from zeroload.core.errors import CheckpointError, MismatchError, UnsupportedError
+from zeroload.core.names import Selection
+from zeroload.core.runs import Run
 from zeroload.hf.pretrained import FILES, open_shards, version_of
-from zeroload.hf.views import Inbound
-from zeroload.live.tensors import Piece, Shard
-from zeroload.mapping import Selection
-from zeroload.matching import match
-from zeroload.offers import Offer
-from zeroload.runs import Run
+from zeroload.models.transformers import adapters
+from zeroload.models.transformers.views import Inbound
+from zeroload.ops.call import collective
+from zeroload.ops.fallback import TIMEOUT_SECONDS
+from zeroload.ops.matching import match
+from zeroload.ops.offers import Offer
 from zeroload.transfer import access, derived, shards
 from zeroload.transfer.comparing import values_of
 from zeroload.transfer.ends import Memory
 from zeroload.transfer.plan import Move
 from zeroload.transfer.sink import Sink
+from zeroload.transfer.tensors import Piece, Shard
 
 
 def make_exact(engine: Any) -> None:
@@ -46,7 +46,7 @@ def _from_files(module: Any, engine: Any, files: dict[str, object]) -> None:
     with collective("train", module, engine, "auto", None, TIMEOUT_SECONDS, False) as call:
         if not any(map(_finer_master, (shard for tensor in call.model.tensors for shard in tensor.shards))):
             return
-        if changed := call.team.union("checking the files", (f for f, old in files.items() if version_of(f) != old)):
+        if changed := call.group.union("checking the files", (f for f, old in files.items() if version_of(f) != old)):
             raise CheckpointError(f"{min(changed)} has changed since from_pretrained read it.")
         unchanged = Selection(exclude=[*map(glob.escape, adapters.changed_base(call.model))] or None)
         offer = Offer(call, [open_shards(call, list(files))], None, unchanged, Inbound(call.model, call.mover))

@@ -10,8 +10,8 @@ from typing import Any
 import transformers
 from accelerate import Accelerator  # type: ignore[import-untyped,unused-ignore]
 
+from zeroload.core.patching import wrapped
 from zeroload.hf import accelerator, guards, pretrained, trainer
-from zeroload.patching import wrapped
 
 _enabled: list[ExitStack] = []
 

@@ -19,25 +19,26 @@ from transformers import PretrainedConfig, PreTrainedModel, modeling_utils
 from transformers import __version__ as transformers_version
 from transformers.integrations import deepspeed as integration
 
-from zeroload import loading
-from zeroload.call import Call, collective
-from zeroload.errors import CheckpointError, UnsupportedError
-from zeroload.fallback import TIMEOUT_SECONDS, fall_back
-from zeroload.hf import conversions, guards, models
-from zeroload.hf.views import Inbound
-from zeroload.hooks.standins import StandIn, standing_in
-from zeroload.live import building
-from zeroload.live.partitions import is_partitioned
-from zeroload.live.tensors import LiveTensor
-from zeroload.mapping import Selection
-from zeroload.offers import Offer
-from zeroload.patching import replaced
-from zeroload.reports import LoadReport
-from zeroload.sources import Opened, open_sources
+from zeroload.core.errors import CheckpointError, UnsupportedError
+from zeroload.core.names import Selection
+from zeroload.core.patching import replaced
+from zeroload.core.reports import LoadReport
+from zeroload.hf import guards
+from zeroload.models.deepspeed import building
+from zeroload.models.deepspeed.partitions import is_partitioned
+from zeroload.models.hooks.standins import StandIn, standing_in
+from zeroload.models.transformers import conversions, models
+from zeroload.models.transformers.views import Inbound
+from zeroload.ops import load as loading
+from zeroload.ops.call import Call, collective
+from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back
+from zeroload.ops.offers import Offer
+from zeroload.ops.sources.opening import Opened, open_sources
 from zeroload.storage.folder import read_index
 from zeroload.storage.local import File
 from zeroload.transfer import shards
 from zeroload.transfer.comparing import Checks
+from zeroload.transfer.tensors import LiveTensor
 
 _HOOKED = {
     "get_init_context": "dtype",

@@ -11,19 +11,19 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import trainer as stock
 
-from zeroload.cluster.team import Team
-from zeroload.errors import CheckpointError
-from zeroload.patching import replaced, wrapped
+from zeroload.core.errors import CheckpointError
+from zeroload.core.patching import replaced, wrapped
+from zeroload.ranks.group import RankGroup
 from zeroload.storage import folder as folders
 
 _SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
 
 
-def require_own_folder(team: Team, output_dir: Path, is_adapter: bool) -> None:
+def require_own_folder(group: RankGroup, output_dir: Path, is_adapter: bool) -> None:
     """Collective. Each push copies weights into `output_dir`, so refuse what they would be mixed up with there."""
     rivals = [*folders.ENTRY_POINTS] if is_adapter else [*folders.ADAPTER_POINTS, folders.ADAPTER_CONFIG_NAME]
-    with team.assembled():
-        patterns = [*rivals, f"{folders.STATE_PREFIX}*/"] if team.rank == 0 else []
+    with group.assembled():
+        patterns = [*rivals, f"{folders.STATE_PREFIX}*/"] if group.rank == 0 else []
         if found := [name for pattern in patterns for name in glob.glob(pattern, root_dir=output_dir)]:
             raise CheckpointError(
                 f"push_to_hub would put this {'adapter' if is_adapter else 'model'} beside {output_dir / found[0]}, "

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zeroload.cluster.team import Team
-from zeroload.errors import UnsupportedError
-from zeroload.live.model import LiveModel
-from zeroload.runs import Run
+from zeroload.core.errors import UnsupportedError
+from zeroload.core.runs import Run
+from zeroload.models.model import LiveModel
+from zeroload.ranks.group import RankGroup
 from zeroload.storage import local
 from zeroload.storage.folder import ALL_POINTS, STATE_PREFIX
 from zeroload.transfer import access
@@ -31,13 +31,13 @@ def has_training_state(folder: Path) -> bool:
     return any(name.startswith(STATE_PREFIX) and local.is_folder(folder / name) for name in names)
 
 
-def may_overwrite(team: Team, model: Any, folder: Path) -> bool:
+def may_overwrite(group: RankGroup, model: Any, folder: Path) -> bool:
     """Collective."""
-    with team.assembled():
-        has_weights = team.rank == 0 and any(local.is_file(folder / name) for name in ALL_POINTS)
-        if not team.share("looking at the folder", has_weights and not has_training_state(folder)):
+    with group.assembled():
+        has_weights = group.rank == 0 and any(local.is_file(folder / name) for name in ALL_POINTS)
+        if not group.share("looking at the folder", has_weights and not has_training_state(folder)):
             return False
-        return not team.meet("looking for NaN", any(count_not_finite(model)), any)
+        return not group.rendezvous("looking for NaN", any(count_not_finite(model)), any)
 
 
 def count_not_finite(model: Any) -> tuple[int, int]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import trainer as stock
 
-from zeroload.cluster.team import Team
 from zeroload.hf.replacing import count_not_finite
+from zeroload.ranks.group import RankGroup
 
 
 class Rotation:
@@ -20,12 +20,12 @@ class Rotation:
         # A mask may hold infinities on purpose.
         self._infinite = count_not_finite(trainer.model_wrapped)[1] if trainer.args.save_total_limit else 0
 
-    def after_saving(self, team: Team, checkpoint: Path) -> None:
+    def after_saving(self, group: RankGroup, checkpoint: Path) -> None:
         args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
         if not args.save_total_limit:
             return
         undefined, infinite = count_not_finite(self._trainer.model_wrapped)
-        has_diverged = team.meet("looking for NaN", bool(undefined) or infinite > self._infinite, any)
+        has_diverged = group.rendezvous("looking for NaN", bool(undefined) or infinite > self._infinite, any)
         # Of the checkpoints that have diverged, only the newest stays, and it doesn't count.
         for old in self._diverged if args.should_save else ():
             if old not in (checkpoint, best and Path(best)):

@@ -18,19 +18,20 @@ import torch
 import transformers
 from transformers import trainer as stock
 
-from zeroload.errors import UnsupportedError
-from zeroload.fallback import fall_back, is_supported
-from zeroload.hf import accelerator, adapters, masters, pushing
+from zeroload.core.errors import UnsupportedError
+from zeroload.core.patching import replaced, wrapped
+from zeroload.hf import accelerator, masters, pushing
 from zeroload.hf import trainer_loading as loading
 from zeroload.hf import trainer_saving as saving
 from zeroload.hf.checkpoints import CheckpointDraft
 from zeroload.hf.data_position import DataPosition
 from zeroload.hf.pretrained import lacking
 from zeroload.hf.rotation import Rotation
-from zeroload.hf.trainer_saving import team_of
-from zeroload.live import engines
-from zeroload.live.partitions import is_partitioned
-from zeroload.patching import replaced, wrapped
+from zeroload.hf.trainer_saving import group_of
+from zeroload.models.deepspeed import engines
+from zeroload.models.deepspeed.partitions import is_partitioned
+from zeroload.models.transformers import adapters
+from zeroload.ops.fallback import fall_back, is_supported
 
 Original = Callable[..., Any]
 _OVERRIDES: dict[str, Callable[..., Any]] = {}
@@ -126,7 +127,7 @@ def _save_checkpoint(self: Any, original: Original, model: Any, trial: Any) -> N
     args, state, run = self.args, self.state, Path(self._get_output_dir(trial))
     with_state = not args.save_only_model and _is_ours(self, "the optimizer's state", training=True)
     destination = run / f"{stock.PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-    draft = CheckpointDraft(team_of(self, "_save_checkpoint"), destination, with_state)
+    draft = CheckpointDraft(group_of(self, "_save_checkpoint"), destination, with_state)
     with (
         replaced(self, "_zeroload_draft", draft),
         replaced(self, "_zeroload_has_run", False),
@@ -139,20 +140,20 @@ def _save_checkpoint(self: Any, original: Original, model: Any, trial: Any) -> N
 
     # The Trainer has looked for the best checkpoint among the drafts.
     best = os.path.join(self._get_output_dir(trial), f"{stock.PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")
-    team = team_of(self, "_save_checkpoint")
-    with team.assembled():
-        if team.share("finding the best", state.best_global_step == state.global_step or os.path.isdir(best)):
+    group = group_of(self, "_save_checkpoint")
+    with group.assembled():
+        if group.share("finding the best", state.best_global_step == state.global_step or os.path.isdir(best)):
             state.best_model_checkpoint = best
         if args.should_save:
             state.save_to_json(draft.folder / stock.TRAINER_STATE_NAME)
             if data := vars(self).get("_zeroload_data"):
                 data.write(draft.folder)
-        draft.publish(team)
+        draft.publish(group)
         if args.push_to_hub:
             self._push_from_checkpoint(str(draft.destination))
         if "_zeroload_rotation" not in vars(self):  # A subclass has its own training loop.
             self._zeroload_rotation = Rotation(self)
-        self._zeroload_rotation.after_saving(team, draft.destination)
+        self._zeroload_rotation.after_saving(group, draft.destination)
 
 
 def _uploading(self: Any, checkpoint: Path | None = None) -> AbstractContextManager[None]:
@@ -189,7 +190,7 @@ def _inner_training_loop(self: Any, original: Original, *args: Any, **kwargs: An
 @_override
 def set_initial_training_values(self: Any, original: Original, args: Any, dataloader: Any, *rest: Any) -> Any:
     values, data = original(args, dataloader, *rest), vars(self).get("_zeroload_data")
-    return data.plan(team_of(self, "train"), dataloader, values) if data else values
+    return data.plan(group_of(self, "train"), dataloader, values) if data else values
 
 
 @_override
@@ -225,7 +226,7 @@ def _prepare_for_training(
             "Turn off save_only_model or load_best_model_at_end."
         )
     if args.push_to_hub:
-        pushing.require_own_folder(team_of(self, "train"), Path(args.output_dir), adapters.has_adapters(self.model))
+        pushing.require_own_folder(group_of(self, "train"), Path(args.output_dir), adapters.has_adapters(self.model))
     if resume_from_checkpoint is None:
         if is_supported(engine, "the masters' first values"):
             masters.make_exact(engine)

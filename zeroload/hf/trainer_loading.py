@@ -11,11 +11,11 @@ import torch
 from transformers import trainer as stock
 
 import zeroload
-from zeroload.errors import CheckpointError
-from zeroload.fallback import is_supported
-from zeroload.hf import adapters
-from zeroload.hf.trainer_saving import RUN_FOLDER, adapter_folders, follows_a_metric, schedule_in_engine, team_of
-from zeroload.positional import with_optimizer
+from zeroload.core.errors import CheckpointError
+from zeroload.hf.trainer_saving import RUN_FOLDER, adapter_folders, follows_a_metric, schedule_in_engine, group_of
+from zeroload.models.transformers import adapters
+from zeroload.ops.fallback import is_supported
+from zeroload.ops.training.positional import with_optimizer
 from zeroload.storage.folder import STATE_PREFIX
 
 
@@ -29,13 +29,13 @@ class _Found(NamedTuple):
 
 def _find(trainer: Any, checkpoint: Path) -> _Found:
     """Collective. Rank 0 looks, since a host may lack the checkpoint."""
-    team, found = team_of(trainer, "train"), None
-    with team.assembled():
-        if team.rank == 0:
+    group, found = group_of(trainer, "train"), None
+    with group.assembled():
+        if group.rank == 0:
             folder = checkpoint / RUN_FOLDER if (checkpoint / RUN_FOLDER).is_dir() else checkpoint
             places = [one for one in adapter_folders(trainer.model, folder) if one[1].is_dir()]
             found = _Found(folder, os.listdir(folder), places)
-        return team.share("finding the checkpoint", found)
+        return group.share("finding the checkpoint", found)
 
 
 def load_weights(trainer: Any, checkpoint: Path) -> None:
@@ -51,13 +51,13 @@ def resume(trainer: Any, checkpoint: Path) -> None:
             f"{checkpoint} holds no optimizer state, as with save_only_model, so the run can't go on from it. To start "
             "a new run from its weights, load them with from_pretrained and leave out resume_from_checkpoint."
         )
-    team = team_of(trainer, "train")
-    with team.assembled():
+    group = group_of(trainer, "train")
+    with group.assembled():
         if is_plain:
             saved = torch.load(folder / stock.OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
             steps = trainer.state.global_step
             source = with_optimizer(zeroload.open(folder), engine, _stock_groups(trainer), saved, steps)
-        has_schedule = team.share("finding the schedule", (checkpoint / stock.SCHEDULER_NAME).exists())
+        has_schedule = group.share("finding the schedule", (checkpoint / stock.SCHEDULER_NAME).exists())
     with schedule_in_engine(trainer), source if is_plain else nullcontext():
         # The other adapters first, since the masters of those that train come with the run.
         _load_each(trainer, [place for place in places if place[0] != places[0][0]])

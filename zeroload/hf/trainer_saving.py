@@ -16,13 +16,14 @@ from safetensors.torch import load_file, save_file
 from transformers.trainer import PREFIX_CHECKPOINT_DIR, TRAINING_ARGS_NAME
 
 import zeroload
-from zeroload.cluster.team import Team
-from zeroload.errors import UnsupportedError
-from zeroload.fallback import fall_back
-from zeroload.hf import adapters, replacing
-from zeroload.live import engines, partitions
-from zeroload.live.model import LiveModel
-from zeroload.patching import replaced
+from zeroload.core.errors import UnsupportedError
+from zeroload.core.patching import replaced
+from zeroload.hf import replacing
+from zeroload.models.deepspeed import engines, partitions
+from zeroload.models.model import LiveModel
+from zeroload.models.transformers import adapters
+from zeroload.ops.fallback import fall_back
+from zeroload.ranks.group import RankGroup
 from zeroload.storage.folder import ADAPTER_NAME, DRAFT_PREFIX
 
 RUN_FOLDER = "global_step_state"
@@ -30,8 +31,8 @@ RUN_FOLDER = "global_step_state"
 Code that copies a checkpoint without its training state goes by how DeepSpeed's folders begin."""
 
 
-def team_of(trainer: Any, verb: str) -> Team:
-    return Team(verb, None, trainer.args.ddp_timeout)
+def group_of(trainer: Any, verb: str) -> RankGroup:
+    return RankGroup(verb, None, trainer.args.ddp_timeout)
 
 
 def adapter_folders(model: Any, folder: Path) -> list[tuple[str | None, Path]]:
@@ -47,7 +48,7 @@ def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> Non
     save = partial(zeroload.save, model, timeout=trainer.args.ddp_timeout)
     for adapter, place in adapter_folders(model, folder):
         with_state = resumable and place == folder
-        overwrite = replacing.may_overwrite(team_of(trainer, "save_model"), model, place)
+        overwrite = replacing.may_overwrite(group_of(trainer, "save_model"), model, place)
         with schedule_in_engine(trainer) if with_state else nullcontext():
             elsewhere = _frozen_adapters(engines.unwrap(model)[0], but=adapter) if with_state else None
             save(place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=_without(elsewhere))
@@ -67,10 +68,10 @@ def _without(names: set[str] | None) -> Callable[[str], str | None] | None:
 
 def is_this_steps_checkpoint(trainer: Any, folder: Path) -> bool:
     """Collective. Callbacks save the model into it once more, which must leave it one that resumes."""
-    team, name = team_of(trainer, "save_model"), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-    with team.assembled():
-        is_it = team.rank == 0 and folder.name == name and replacing.has_training_state(folder)
-        return team.share("looking at the folder", is_it and engines.is_engine(trainer.model_wrapped))
+    group, name = group_of(trainer, "save_model"), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+    with group.assembled():
+        is_it = group.rank == 0 and folder.name == name and replacing.has_training_state(folder)
+        return group.share("looking at the folder", is_it and engines.is_engine(trainer.model_wrapped))
 
 
 def complete_adapters(trainer: Any, folder: Path) -> None:
@@ -131,10 +132,10 @@ def save_by_subclass(trainer: Any, folder: Path) -> None:
         rename=_without(_frozen_base(module)),
         timeout=args.ddp_timeout,
     )
-    team = team_of(trainer, "save_model")
-    with team.assembled():
+    group = group_of(trainer, "save_model")
+    with group.assembled():
         if args.should_save:
-            with team.working(), _as_plain(module, state):
+            with group.working(), _as_plain(module, state):
                 trainer._save(str(folder), state_dict=state)
 
 

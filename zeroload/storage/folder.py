@@ -8,8 +8,8 @@ from collections.abc import Collection, Container
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from zeroload.dtypes import FLOATS
-from zeroload.errors import CheckpointError, shorten
+from zeroload.core.dtypes import FLOATS
+from zeroload.core.errors import CheckpointError, shorten
 from zeroload.storage.local import File, SourceError
 
 INDEX_SUFFIX = ".index.json"

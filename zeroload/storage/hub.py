@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from zeroload.errors import CheckpointError, CheckpointNotFoundError
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError
 from zeroload.storage import folder as folders
 from zeroload.storage.local import File, SourceError, not_found
 

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from zeroload.errors import CheckpointError, CheckpointNotFoundError
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError
 from zeroload.storage.positioned import read_at
 from zeroload.storage.urls import Url, as_url, locate, shown
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from zeroload.errors import shorten
-from zeroload.mapping import resolve_prefixes
+from zeroload.core.errors import shorten
+from zeroload.core.names import resolve_prefixes
 
 # Of the tensors that are not finite, so many are named. That is enough to tell whether other weights are better.
 FLAWS_LISTED = 8

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from zeroload.errors import CheckpointError, UnsupportedError
+from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.storage import drafts
 from zeroload.storage import folder as folders
 from zeroload.storage.local import is_folder
@@ -72,9 +72,9 @@ class Draft:
 
     _made: Sequence[Path] = ()
 
-    def __init__(self, layout: Target, advanced: Callable[[], None] = lambda: None) -> None:
-        """`advanced` is called as publishing gets on."""
-        self._layout, self.advanced = layout, advanced
+    def __init__(self, layout: Target, heartbeat: Callable[[], None] = lambda: None) -> None:
+        """`heartbeat` is called as publishing gets on."""
+        self._layout, self.heartbeat = layout, heartbeat
         destination = layout.destination if as_url(layout.destination) else layout.destination.absolute()
         self._home = destination if layout.is_folder else destination.parent
         self._prefix = drafts.prefix(None if layout.is_folder else destination.name)
@@ -245,7 +245,7 @@ class Draft:
             except OSError:  # Some filesystems have no hard links.
                 shutil.copy(self.folder / name, self.folder / other)
                 sync(self.folder / other)
-            self.advanced()
+            self.heartbeat()
         self._move_in(self.interim.values())
         self._put(entry, self._interim_index((self.folder / entry).read_bytes()))
 
@@ -280,7 +280,7 @@ class Draft:
     def _move(self, moves: list[tuple[Path, Path]]) -> None:
         for source, target in moves:
             os.replace(source, target)
-            self.advanced()
+            self.heartbeat()
         # So that a power cut can't keep a later step and lose this one.
         changed = {path.parent for move in moves for path in move if not path.is_relative_to(self.folder)}
         for folder in sorted(changed | {self._home}, reverse=True) if moves else ():

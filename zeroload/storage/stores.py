@@ -18,7 +18,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-from zeroload.errors import UnsupportedError
+from zeroload.core.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from zeroload.storage.urls import Url

@@ -15,7 +15,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from zeroload.errors import CheckpointError, UnsupportedError
+from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.storage import drafts, local
 from zeroload.storage import folder as folders
 from zeroload.storage.publish import Draft, Target
@@ -88,9 +88,9 @@ def end_drafts(folder: Url, markers: Sequence[str]) -> None:
 
 
 class StoreDraft(Draft):
-    def __init__(self, layout: Target, index: bytes, advanced: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, layout: Target, index: bytes, heartbeat: Callable[[], None] = lambda: None) -> None:
         """`index` is the text of the last file, if that is an index."""
-        super().__init__(layout, advanced)
+        super().__init__(layout, heartbeat)
         self._index, self._url, self._marker = index, cast(Url, self._home), cast(Url, self.folder)
         self._is_marked = self._has_remains = False
         self._side_files: Mapping[str, bytes] = {}
@@ -253,7 +253,7 @@ class StoreDraft(Draft):
         with ThreadPoolExecutor(local.REMOTE_THREADS) as pool:
             for result in pool.map(function, items):
                 results.append(result)
-                self.advanced()
+                self.heartbeat()
         return results
 
 

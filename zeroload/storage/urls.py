@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote, unquote
 
-from zeroload.errors import UnsupportedError
+from zeroload.core.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from zeroload.storage.stores import Kind, Store

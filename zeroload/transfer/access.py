@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from zeroload.formats.memory import flat_values
-from zeroload.live import nvme
-from zeroload.live.tensors import Piece
-from zeroload.runs import Run, boxes
+from zeroload.core.runs import Run, boxes
+from zeroload.models.deepspeed import nvme
 from zeroload.transfer import device
+from zeroload.transfer.memory import flat_values
+from zeroload.transfer.tensors import Piece
 
 if TYPE_CHECKING:
     from zeroload.transfer.staging import Staging

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from zeroload.reports import format_bytes
+from zeroload.core.reports import format_bytes
 from zeroload.transfer import plan
 
 # Fewer ranks or requests than this are no load for a parallel filesystem, and an exchange has costs of its own.

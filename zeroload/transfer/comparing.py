@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from zeroload import dtypes
-from zeroload.live.tensors import LiveTensor
-from zeroload.runs import Placement, Run
+from zeroload.core import dtypes
+from zeroload.core.runs import Placement, Run
 from zeroload.transfer import derived, device
 from zeroload.transfer.ends import Memory, Source, Target
 from zeroload.transfer.mover import Mover
@@ -16,6 +15,7 @@ from zeroload.transfer.plan import Move
 from zeroload.transfer.shards import target_of
 from zeroload.transfer.sink import Sink
 from zeroload.transfer.staging import Staging
+from zeroload.transfer.tensors import LiveTensor
 
 
 class _Range(Target):
@@ -68,7 +68,7 @@ class Checks:
             return set()
         derived.carry_out(self._mover, self._moves, self._mover.move)
         overflowed = {move.name for move in self._moves if move.target.overflowed}
-        return self._mover.team.union("checking values", self._failed | overflowed)
+        return self._mover.group.union("checking values", self._failed | overflowed)
 
     def _comparing(self, name: str, reference: Source, dtype: str, where: Placement) -> Sink:
         def equals_reference(chunk: Run, values: torch.Tensor) -> bool:

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from zeroload import dtypes
-from zeroload.runs import Placement, Run
+from zeroload.core import dtypes
+from zeroload.core.runs import Placement, Run
 from zeroload.transfer import device
 from zeroload.transfer.ends import Memory, Source
 from zeroload.transfer.parts import Shifted

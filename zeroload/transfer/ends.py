@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from zeroload import dtypes
-from zeroload.formats.memory import flat_values
-from zeroload.formats.stored import StoredTensor
-from zeroload.live.tensors import Piece
-from zeroload.runs import Placement, Run
-from zeroload.transfer import access, casting, device
+from zeroload.core import casting, dtypes
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.runs import Placement, Run
+from zeroload.transfer import access, device
+from zeroload.transfer.memory import flat_values
+from zeroload.transfer.tensors import Piece
 
 if TYPE_CHECKING:
     from zeroload.transfer.staging import Staging

@@ -24,16 +24,16 @@ from typing import Any, TypeGuard
 import torch
 import torch.distributed as dist
 
-from zeroload import dtypes
-from zeroload.cluster.team import Team
-from zeroload.live.tensors import Piece
-from zeroload.runs import Placement, Run
+from zeroload.core import dtypes
+from zeroload.core.progress import Progress
+from zeroload.core.runs import Placement, Run
+from zeroload.ranks.group import RankGroup
 from zeroload.transfer import device, plan, staging, summing
 from zeroload.transfer.ends import Memory, Source, Stored, Target
 from zeroload.transfer.parts import in_parts
 from zeroload.transfer.plan import Move
-from zeroload.transfer.progress import Progress
 from zeroload.transfer.reader import Reader
+from zeroload.transfer.tensors import Piece
 
 
 @dataclass
@@ -48,12 +48,12 @@ class _Shipment:
 
 
 class Mover:
-    def __init__(self, team: Team, progress: Progress, model_tensors: Iterable[torch.Tensor] = ()) -> None:
-        self.team, self.progress = team, progress
-        self.everyone = Placement(team.ranks)
+    def __init__(self, group: RankGroup, progress: Progress, model_tensors: Iterable[torch.Tensor] = ()) -> None:
+        self.group, self.progress = group, progress
+        self.everyone = Placement(group.ranks)
         self.bytes_read = 0
         self._staging = staging.Staging([])
-        self._reader = Reader(self._staging.devices, team.advanced, team.size)
+        self._reader = Reader(self._staging.devices, group.heartbeat, group.size)
         self._wires: dict[str, torch.Tensor] = {}
         self.watch(model_tensors)
         # Not a source's: `torch.load` may have put that on the first GPU of every rank.
@@ -70,7 +70,7 @@ class Mover:
         """Collective. On return this rank's part of every target is complete."""
         local, to_all, to_some = [], [], []
         for move in in_parts(moves):
-            if plan.is_local(move, self.team.ranks):
+            if plan.is_local(move, self.group.ranks):
                 local.append(move)
             elif move.target.placement == self.everyone:
                 to_all.append(move)
@@ -85,19 +85,19 @@ class Mover:
     def shared_out(self, source: Source) -> Placement:
         """A placement that has each element on just one rank that can read it: replicas share out the work."""
         if source.placement == self.everyone or not source.placement.ranks:
-            return Placement.even(self.team.ranks, source.whole.length)
+            return Placement.even(self.group.ranks, source.whole.length)
         return source.placement
 
     def _move_locally(self, moves: list[Move]) -> None:
         for move in moves:
             _, source, target, _ = move
-            mine = target.placement.held_by(self.team.rank, move.run)
+            mine = target.placement.held_by(self.group.rank, move.run)
             if not mine.length:
                 self.progress.advance(move.nbytes)
                 continue
             # A smaller team may have a twin that reads the same bytes.
-            once = self.team.is_world and len(target.placement.ranks) == (
-                self.team.size if target.placement.share else 1
+            once = self.group.is_world and len(target.placement.ranks) == (
+                self.group.size if target.placement.share else 1
             )
             if _reads_ahead(source) and (memory := target.sole_landing(mine, source.dtype)) is not None:
                 itemsize = dtypes.ITEMSIZE[source.dtype]
@@ -139,7 +139,7 @@ class Mover:
 
     def _put(self, target: Target, chunk: Run, bar_bytes: float, values: torch.Tensor) -> None:
         target.put(chunk, values, self._staging)
-        self.team.advanced()
+        self.group.heartbeat()
         self.progress.advance(bar_bytes)
 
     def _ship(self, buckets: Iterable[list[Move]], pack: Callable[[list[Move], int], _Shipment]) -> None:
@@ -156,8 +156,8 @@ class Mover:
             for move, parcel in shipment.packed:
                 move.target.overflowed = move.target.overflowed or parcel.overflowed
             # With the size, so that ranks whose plans differ get an error, and never each other's wrong bytes.
-            self.team.meet(f"sending {bucket[0].name} ({sum(move.wire_bytes for move in bucket):,} bytes)")
-            travelling.append(shipment.collective(group=self.team.group, async_op=True))
+            self.group.rendezvous(f"sending {bucket[0].name} ({sum(move.wire_bytes for move in bucket):,} bytes)")
+            travelling.append(shipment.collective(group=self.group.process_group, async_op=True))
             if arrived:
                 arrived.pop().unpack()
             arrived.append(shipment)
@@ -178,7 +178,7 @@ class Mover:
     def _pack_slices(self, bucket: list[Move], side: int) -> _Shipment:
         if not device.is_host(self._wire(f"out {side}", 0)):
             return self._pack_for_summing(bucket, side)
-        rank, size = self.team.rank, self.team.size
+        rank, size = self.group.rank, self.group.size
         sends, receives = plan.route(bucket, rank, size, sending=True), plan.route(bucket, rank, size, sending=False)
         outgoing, incoming = self._wire(f"out {side}", sum(sends.sizes)), self._wire(f"in {side}", sum(receives.sizes))
 
@@ -207,7 +207,7 @@ class Mover:
         return shipment
 
     def _pack_for_summing(self, bucket: list[Move], side: int) -> _Shipment:
-        (sends, sent), (receives, received) = (summing.lay_out(bucket, self.team.rank, out) for out in (True, False))
+        (sends, sent), (receives, received) = (summing.lay_out(bucket, self.group.rank, out) for out in (True, False))
         outgoing, incoming = self._wire(f"out {side}", sent), self._wire(f"in {side}", received)
         window = self._wire("window", plan.BUCKET_BYTES)
 
@@ -243,7 +243,7 @@ class Mover:
             self._reader.after(wire.zero_)
             shipment = _Shipment(partial(dist.all_reduce, wire), unpack)
         for move, parcel in parcels:
-            self._pack(shipment, move.part(move.source.placement.held_by(self.team.rank, move.run)), parcel)
+            self._pack(shipment, move.part(move.source.placement.held_by(self.group.rank, move.run)), parcel)
         return shipment
 
     def _pack(self, shipment: _Shipment, move: Move, parcel: Memory) -> None:
@@ -258,7 +258,7 @@ class Mover:
         return self._wires[name][:nbytes]
 
     def _new_wire(self, nbytes: int) -> torch.Tensor:
-        return device.wire_buffer(nbytes, self.team.group, self._own_devices)
+        return device.wire_buffer(nbytes, self.group.process_group, self._own_devices)
 
     def _note_devices(self, tensors: Iterable[torch.Tensor]) -> list[torch.device]:
         devices = device.accelerators(tensors)

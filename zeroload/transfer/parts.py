@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from zeroload.errors import UnsupportedError
-from zeroload.runs import Placement, Run
+from zeroload.core.errors import UnsupportedError
+from zeroload.core.runs import Placement, Run
 from zeroload.transfer.ends import Source, Target
 from zeroload.transfer.plan import Move
 from zeroload.transfer.staging import Staging

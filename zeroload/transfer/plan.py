@@ -13,8 +13,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from zeroload.dtypes import ITEMSIZE
-from zeroload.runs import Placement, Ranks, Run
+from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.runs import Placement, Ranks, Run
 
 if TYPE_CHECKING:
     from zeroload.transfer.ends import Source, Target

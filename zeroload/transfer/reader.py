@@ -24,9 +24,9 @@ from typing import NamedTuple
 
 import torch
 
-from zeroload import dtypes
-from zeroload.formats.stored import StoredTensor
-from zeroload.runs import Run
+from zeroload.core import dtypes
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.runs import Run
 from zeroload.storage import positioned
 from zeroload.storage.local import Readable
 from zeroload.transfer import device, staging
@@ -65,8 +65,8 @@ class _Job:
 
 
 class Reader:
-    def __init__(self, devices: list[torch.device], advanced: Callable[[], None], ranks: int) -> None:
-        self._devices, self._advanced = devices, advanced
+    def __init__(self, devices: list[torch.device], heartbeat: Callable[[], None], ranks: int) -> None:
+        self._devices, self._heartbeat = devices, heartbeat
         self._uses_threads = _has_spare_cores(ranks)
         self._open = _Job()
         self._started: deque[_Job] = deque()
@@ -168,7 +168,7 @@ class Reader:
             source.read_into(stop - len(joined), joined)
             for _, _, into, _ in job.reads:
                 into[:], joined = joined[: len(into)], joined[len(into) :]
-            return self._advanced()
+            return self._heartbeat()
         for stored, offset, into, once in job.reads:
             if not self._abandoned:
                 waits = None if self._uses_threads else _waits()
@@ -179,7 +179,7 @@ class Reader:
                     positioned.intent.once = False
                 if waits is not None and _waits() > waits:
                     self._uses_threads = True
-                self._advanced()
+                self._heartbeat()
 
 
 def _has_spare_cores(ranks: int) -> bool:

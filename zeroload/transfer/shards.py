@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from zeroload import dtypes
-from zeroload.errors import UnsupportedError
-from zeroload.live.tensors import LiveTensor, Part, Piece, Shard
-from zeroload.runs import Placement, Run, Strided
+from zeroload.core import dtypes
+from zeroload.core.errors import UnsupportedError
+from zeroload.core.runs import Placement, Run, Strided
 from zeroload.transfer import plan
 from zeroload.transfer.ends import Memory, Source, Target
 from zeroload.transfer.parts import Shifted
 from zeroload.transfer.plan import Move
+from zeroload.transfer.tensors import LiveTensor, Part, Piece, Shard
 
 if TYPE_CHECKING:
     from zeroload.transfer.mover import Mover
@@ -77,7 +77,7 @@ def source_of(tensor: LiveTensor, pieces: Callable[[Shard], list[Piece]]) -> Sou
     parts: dict[Strided, tuple[Part, Memory]] = {}
     for shard, one in ((shard, found[-1]) for shard in tensor.shards if (found := pieces(shard))):
         placement = one.placement
-        if not tensor.in_step:
+        if not tensor.synchronized:
             placement = Placement.on(placement.ranks[0])
         elif placement.share is None and not tensor.is_everywhere:  # Replicas share out the sending.
             placement = Placement.even(placement.ranks, shard.numel)
@@ -108,7 +108,7 @@ def has_columns(move: Move) -> bool:
 
 def relay(mover: Mover, moves: list[Move], move: Callable[[list[Move]], None]) -> None:
     """Collective. Hand `move` the same moves in order, between ends that each have one placement."""
-    size = mover.team.size
+    size = mover.group.size
     for columns, group in itertools.groupby(moves, has_columns):
         if not columns:
             move(_plain(mover, group))
@@ -126,8 +126,8 @@ def _through_blocks(mover: Mover, batch: list[Move], move: Callable[[list[Move]]
     blocks = []
     for one in batch:
         ends = (one.source, _unshifted(one.target)[0])
-        placement = Placement.even(mover.team.ranks, one.run.length).shifted(-one.run.offset)
-        mine = placement.held_by(mover.team.rank, one.run)
+        placement = Placement.even(mover.group.ranks, one.run.length).shifted(-one.run.offset)
+        mine = placement.held_by(mover.group.rank, one.run)
         where = next(end.device for end in ends if isinstance(end, Sharded))
         memory = torch.empty(mine.length, dtype=dtypes.to_torch(one.source.dtype), device=where)
         blocks.append(Memory(one.source.shape, [Piece(placement, mine, memory)]))
@@ -140,9 +140,9 @@ def _plain(mover: Mover, moves: Iterator[Move]) -> list[Move]:
     plain = []
     for move in (part for whole in moves for read in _from_parts(whole) for part in _into_parts(read)):
         ranks = move.target.placement.ranks
-        is_replicated = move.target.placement.share is None and 1 < len(ranks) < mover.team.size
-        if is_replicated and not plan.is_local(move, mover.team.ranks):
-            move = move._replace(target=_Broadcast(move.target, mover.everyone, mover.team.rank in ranks))
+        is_replicated = move.target.placement.share is None and 1 < len(ranks) < mover.group.size
+        if is_replicated and not plan.is_local(move, mover.group.ranks):
+            move = move._replace(target=_Broadcast(move.target, mover.everyone, mover.group.rank in ranks))
         plain.append(move)
     return plain
 

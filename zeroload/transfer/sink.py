@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from zeroload import dtypes
-from zeroload.runs import Placement, Run
+from zeroload.core import dtypes
+from zeroload.core.runs import Placement, Run
 from zeroload.transfer import device
 from zeroload.transfer.ends import Target
 from zeroload.transfer.staging import Staging

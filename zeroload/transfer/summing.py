@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import torch
 
-from zeroload import dtypes
-from zeroload.runs import Placement
+from zeroload.core import dtypes
+from zeroload.core.runs import Placement
 from zeroload.transfer import device, plan
 from zeroload.transfer.plan import Move
 

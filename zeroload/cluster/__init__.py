@@ -1,1 +1,0 @@
-"""Starting a job under any launcher, and agreement between its ranks."""

@@ -1,0 +1,1 @@
+"""DeepSpeed's own checkpoints, read as the state dict of the unsplit model."""

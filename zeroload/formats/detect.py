@@ -1,0 +1,324 @@
+"""From a path to what it holds. Only headers are read, and everything that they claim is checked against the files."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError, shorten
+from zeroload.formats import attaching, exports, safetensors_file, survey, tags
+from zeroload.formats.deepspeed import checkpoint as zero
+from zeroload.formats.deepspeed import files as zero_files
+from zeroload.formats.deepspeed.states import is_model_state
+from zeroload.formats.deepspeed.training import training_of
+from zeroload.formats.sniffing import kind_of
+from zeroload.formats.torch import distributed, torch_file
+from zeroload.formats.training import Training
+from zeroload.storage import folder as folders
+from zeroload.storage.folder import DRAFT_PREFIX, SHARD
+from zeroload.storage.local import File, Files, SourceError, exists, for_each, is_folder, list_folder, not_found
+
+# To offer in place of a damaged tag. Each has to be opened.
+_TAGS_OFFERED = 3
+# Trainer's folder holds checkpoint-N, which holds global_stepN. Links could make it endless.
+_TAG_DEPTH = 2
+
+
+def read(path: Path, *, key: str | None = None, tag: str | None = None, resuming: bool = False) -> Catalog:
+    """Describe a file, an index or a folder. `key` picks a dict in a pickle, and `tag` one save of a run."""
+    if key is not None and not isinstance(key, str):
+        raise TypeError(f"key must be a string, not {key!r}.")
+    if not exists(path):
+        raise not_found(path)
+    files = Files()
+    try:
+        if tag is not None:
+            catalog = _read_tag(files, path, str(tag), key, resuming=resuming)
+        elif is_folder(path):
+            catalog = _read_folder(files, path, key, resuming=resuming)
+        else:
+            catalog = _read_file(files, path, key)
+    except BaseException:
+        files.close()
+        raise
+    catalog.files, catalog.close = files, files.close
+    return catalog
+
+
+def read_deepspeed(files: Files, folder: Path, names: set[str], key: str | None) -> Catalog:
+    """Describe a tag of DeepSpeed's that holds `names`, whose files are opened through `files`."""
+    return _read_zero(zero.ZeroCheckpoint(files, zero_files.classify(folder, names)), key)
+
+
+def read_run(path: Path, tag: str | None = None) -> tuple[Catalog, Training[StoredTensor] | None]:
+    """Describe a checkpoint to resume from, with its training state if it has any."""
+    is_run = is_folder(path)
+    newest = tags.latest(path, list_folder(path)) if is_run and tag is None else None
+    catalog = None
+    try:
+        catalog = read(path, tag=tag, resuming=True)
+        if not catalog.training and (state := _unused_state(catalog)):
+            raise SourceError(
+                f"{catalog.label} doesn't name the training state in {state}, as after it was renamed, or written "
+                "again without its metadata. Give it that back, or take the weights alone with zeroload.load."
+            )
+        if newest and not catalog.training:
+            raise CheckpointError(f"The newest save, {catalog.label}, holds only weights, which zeroload.load takes.")
+        return catalog, catalog.training() if catalog.training else None
+    except CheckpointError as error:
+        if catalog:
+            catalog.close()
+        if catalog and newest and "tag" not in catalog.facts:  # The folder's own weights.
+            raise CheckpointError(f"{error}{_offer_tags(path, None, resumable=True)}") from error
+        started = newest or (is_run and tag is not None and tags.list_tags(path))
+        if not started or isinstance(error, SourceError):
+            raise
+        raise _damaged_tag(path, str(tag or newest), error, resumable=True) from error
+
+
+def _unused_state(catalog: Catalog) -> Path | None:
+    """If weights of ours name no state, they were saved without."""
+    if "writer" in catalog.facts and Path(catalog.label).name in folders.ALL_POINTS:
+        return None
+    found = (home / name for home in catalog.config_dirs for name in sorted(list_folder(home)))
+    return next((one for one in found if one.name.startswith(folders.STATE_PREFIX) and is_folder(one)), None)
+
+
+def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, resuming: bool = False) -> Catalog:
+    # A listing made while a save switches the entry point can show neither the old one nor the new.
+    for _ in range(2):
+        names = list_folder(folder)
+        # Lightning and DeepSpeed's converter give such names to folders.
+        names -= {name for name in names if name.endswith(folders.WEIGHTS_SUFFIXES) and is_folder(folder / name)}
+        if name := folders.entry_point(folder, names):
+            catalog = _read_file(files, folder / name, key)
+            catalog.config_dirs = [folder]
+            _require_none_hidden(folder, name, names)
+            has_rival = key is None and (zero_files.is_tag(names) or not names.isdisjoint(tags.POINTERS))
+            return _own_or_tag(files, folder, names, catalog, depth, resuming) if has_rival else catalog
+        if zero_files.is_tag(names):
+            return read_deepspeed(files, folder, names, key)
+        if distributed.METADATA_NAME in names:
+            return distributed.read(files, folder, key)
+        if tag := tags.latest(folder, names):
+            tags.require_one_model(folder, tag, names)
+            return _read_latest(files, folder, tag, key, depth, resuming)
+        weights = {name for name in names if name.endswith(folders.WEIGHTS_SUFFIXES)}
+        if any(name.startswith(DRAFT_PREFIX) for name in names) and all(map(SHARD.fullmatch, weights)):
+            names -= weights  # A first save, whose index has yet to come.
+        # In what was a tag, another weights file is the user's, and not the save that the tag stands for.
+        if folders.TAG_MARKER not in names and (name := folders.only_checkpoint(str(folder), names)):
+            catalog = _read_file(files, folder / name, key)
+            catalog.config_dirs = [folder]
+            return catalog
+    found = [] if depth else tags.list_tags(folder)
+    if len(found) > 1:
+        raise SourceError(f"{folder} has several tags and no `latest`: {shorten(found)}. Pick one with tag=.")
+    if found:
+        return _read_tag(files, folder, found[0], key, resuming=resuming)
+    held = sorted(name for name in names if not name.startswith(DRAFT_PREFIX))
+    # With a draft, it is a first save that was killed.
+    if len(held) == len(names) and any(name.startswith(tags.TRACES) for name in names):
+        raise CheckpointError(
+            f"{folder} was a checkpoint, but its weights are gone or renamed. Put them back, or pass a file's own path."
+        )
+    raise CheckpointNotFoundError(f"There is no checkpoint in {folder}: it holds {shorten(held) or 'nothing'}.")
+
+
+def _require_none_hidden(folder: Path, entry: str, names: set[str]) -> None:
+    """A save of ours removes the other form of its weights, so only a copy that deletes nothing leaves both."""
+    index = entry + folders.INDEX_SUFFIX
+    if index in names and not any(name.startswith(DRAFT_PREFIX) for name in names):
+        hidden = survey.save_at(folder / index, names)
+        if hidden.is_by_zeroload and not hidden.is_damaged:
+            raise SourceError(f"{folder} holds two saves, {entry} and {index}. Remove the older, or pass one's path.")
+
+
+def _read_tag(files: Files, run: Path, tag: str, key: str | None, depth: int = 0, resuming: bool = False) -> Catalog:
+    if not folders.stays_inside(tag):
+        raise ValueError(f"tag must be the name of a folder in {run}, not {tag!r}.")
+    if not is_folder(run):
+        raise SourceError(f"{run} is a file, and only a run's folder has tags. Leave tag={tag!r} out.")
+    if not is_folder(run / tag):
+        raise CheckpointNotFoundError(f"{run} has no tag {tag!r}. It has {shorten(tags.list_tags(run)) or 'none'}.")
+    if depth == _TAG_DEPTH:
+        raise SourceError(f"{run / tag} is a tag within a tag within a tag. Pass the checkpoint's own folder.")
+    catalog = _read_folder(files, run / tag, key, depth + 1, resuming)
+    catalog.facts.setdefault("tag", tag)
+    return catalog
+
+
+def _read_latest(files: Files, run: Path, tag: str, key: str | None, depth: int, resuming: bool) -> Catalog:
+    try:
+        return _read_tag(files, run, tag, key, depth, resuming)
+    except CheckpointError as error:
+        if isinstance(error, SourceError) or (resuming and not depth):  # `read_run` offers the tags that resume.
+            raise
+        raise _damaged_tag(run, tag, error, offer=not depth) from error
+
+
+def _damaged_tag(run: Path, tag: str, error: Exception, offer: bool = True, resumable: bool = False) -> CheckpointError:
+    # Never "not found": a run that has lost its newest save must not be taken for one that has yet to start.
+    advice = _offer_tags(run, tag, resumable) if offer else ""
+    return CheckpointError(f"The tag {tag!r} of {run} can't be read. {error}{advice}")
+
+
+def _offer_tags(run: Path, but: str | None, resumable: bool) -> str:
+    whole = list(itertools.islice(_whole_tags(run, but, resumable), _TAGS_OFFERED))
+    return f" These tags are whole, and tag= picks one: {shorten(whole)}." if whole else ""
+
+
+def _whole_tags(run: Path, but: str | None, resumable: bool) -> Iterator[str]:
+    for tag in tags.list_tags(run):
+        if tag != but:
+            with (
+                contextlib.suppress(ZeroloadError, ValueError),
+                contextlib.closing(read(run, tag=tag, resuming=resumable)) as catalog,
+            ):
+                if (catalog.training and catalog.training()) if resumable else not catalog.unreadable:
+                    yield tag
+
+
+def _own_or_tag(files: Files, folder: Path, names: set[str], own: Catalog, depth: int, resuming: bool) -> Catalog:
+    """A folder has weights of its own, and `latest` or DeepSpeed's files too. No two verbs may take different saves.
+
+    The weights count if they say that they are the newer, and both count if they are one save. Otherwise only `resume`
+    can choose, since only the tag can be resumed.
+    """
+    is_newer = own.facts.get("after", "") == tags.stamp_of_rival(folder, names)
+    if is_newer and (own.training or not resuming):
+        return own
+    # The Trainer writes both at once.
+    is_trainers = folders.TRAINER_STATE_NAME in names and own.facts.get("writer") != "zeroload"
+    tag = None
+    try:
+        if zero_files.is_tag(names):
+            other, way = read_deepspeed(files, folder, names, None), "a *_model_states.pt"
+        else:
+            tag = tags.latest(folder, names) or ""
+            tags.require_one_model(folder, tag, names)
+            other, way = _read_tag(files, folder, tag, None, depth, resuming), f"tag={tag!r}"
+    except ZeroloadError as error:
+        if resuming and not own.training:
+            raise
+        if tag and exists(folder / tag / folders.TAG_MARKER):
+            raise _damaged_tag(folder, tag, error, offer=not depth) from error
+        own.notes.append(f"Took {own.label}. The checkpoint beside it can't be read: {error}")
+        return own
+    choose = f"Pass {own.label} for the first, or {way} for the second."
+    likeness = exports.likeness(own, other)
+    if is_trainers and not other.unreadable and (likeness > 0.5 or (resuming and exports.fits(own, other))):
+        return exports.joined(own, other, whole=True)
+    if not own.training and likeness == 1:
+        return exports.joined(own, other, resuming, f"{own.label} and {other.label} differ in some weights. {choose}")
+    if resuming and not own.training and not is_newer:
+        return other
+    is_stripped = not other.unreadable.keys().isdisjoint(own.tensors)  # As when its optimizer's files were deleted.
+    if is_newer or is_trainers or is_stripped:
+        own.notes.append(f"Took {own.label}, and not the checkpoint beside it, which {way} picks.")
+        return own
+    raise SourceError(f"{folder} holds two saves: weights of its own, and a checkpoint that may be newer. {choose}")
+
+
+def _read_zero(checkpoint: zero.ZeroCheckpoint, key: str | None) -> Catalog:
+    catalog = checkpoint.catalog() if key is None else checkpoint.model.catalog(key)
+    if key is None:
+        catalog.training = lambda: training_of(checkpoint)
+    folder = checkpoint.model.file.path.parent
+    if zero_files.is_model_file(checkpoint.model.file.path.name):
+        catalog.config_dirs = [folder / os.pardir, folder]
+    return catalog
+
+
+def _read_file(files: Files, path: Path, key: str | None) -> Catalog:
+    if os.path.islink(path) and zero_files.is_model_file(os.path.basename(os.path.realpath(path))):
+        path = Path(os.path.realpath(path))  # The other ranks' files are beside its target.
+    if path.name == distributed.METADATA_NAME or path.suffix == ".distcp":
+        raise SourceError(f"{path} is only a part of a torch.distributed.checkpoint. Pass its folder.")
+    file = files.open(path)
+    kind = kind_of(file)
+    if kind == "torch" and key is None:
+        saved = torch_file.parse(file)
+        if is_model_state(saved.tree):
+            return _read_zero(zero.ZeroCheckpoint(files, zero.tag_of(saved), saved), None)
+        if zero_files.is_optimizer_file(path.name):
+            raise SourceError(f"{path} holds only one rank's part of the optimizer. Pass its folder.")
+        catalog = saved.catalog(None)
+    else:
+        catalog = _read_index(files, file, key) if kind == "json" else _read_weights(file, key)
+    if kind == "json" or path.name in folders.ALL_POINTS:
+        catalog.config_dirs = [path.parent]
+        if path.name in folders.ADAPTER_POINTS:
+            catalog.facts["adapter"] = True
+        if state := catalog.facts.pop("training state", None):
+            attaching.attach(files, path.parent / state, catalog)
+    return catalog
+
+
+def _read_weights(file: File, key: str | None) -> Catalog:
+    kind = kind_of(file)
+    if kind == "torch":
+        return torch_file.parse(file).catalog(key)
+    if kind == "json":
+        raise CheckpointError(f"{file.path} is JSON, and not weights. Copy or download it again.")
+    if key is not None:
+        raise SourceError(f"{file.path} is safetensors, which has no nested dicts. Leave key={key!r} out.")
+    return safetensors_file.read(file)
+
+
+def _read_index(files: Files, index: File, key: str | None) -> Catalog:
+    weight_map = folders.read_index(index)
+    folder = index.path.parent
+    names = sorted(set(weight_map.values()))
+    try:
+        paths = [folder / name for name in names]
+        if missing := [name for name, found in zip(names, for_each(folder, exists, paths), strict=True) if not found]:
+            raise CheckpointError(
+                f"{index.path} lists {len(names):,} shards, and these are missing: {shorten(missing)}. "
+                "Copy or download them again."
+            )
+        opened = [files.add(file) for file in for_each(folder, File, paths)]
+        shards = dict(zip(names, for_each(folder, lambda file: _read_weights(file, key), opened), strict=True))
+    finally:
+        index.require_current()  # A save switches the index before it touches a shard.
+
+    attaching.require_one_save(index.path, list(shards.values()))
+    # transformers loads what the index doesn't list too, and our own aliases and extra state are of that kind.
+    holders = dict(weight_map)
+    for shard, part in shards.items():
+        for name in (*part.tensors, *part.extra_state, *part.unreadable):
+            if name not in weight_map and holders.setdefault(name, shard) != shard:
+                raise CheckpointError(
+                    f"{name!r} is in both {holders[name]} and {shard}, and {index.path} doesn't say which counts. "
+                    "Add it to the index."
+                )
+    catalog = Catalog(str(index.path))
+    for name, shard in holders.items():
+        part = shards[shard]
+        if name in part.tensors:
+            catalog.tensors[name] = part.tensors[name]
+        elif name in part.extra_state:
+            catalog.extra_state[name] = part.extra_state[name]
+        elif name in part.unreadable:
+            catalog.unreadable[name] = part.unreadable[name]
+        else:
+            raise CheckpointError(
+                f"{index.path} says that {name!r} is in {shard}, which doesn't hold it. "
+                "They may be from different saves: copy or download both again."
+            )
+    for part in shards.values():
+        catalog.notes += part.notes
+        catalog.checks += part.checks
+        catalog.versions |= part.versions
+        catalog.metadata |= part.metadata
+    formats = sorted({part.facts["format"] for part in shards.values()})
+    catalog.facts = {"format": " and ".join(formats), "shards": len(shards)}
+    shared = ("training state", "save", "after")
+    catalog.facts |= {key: part.facts[key] for part in shards.values() for key in shared if key in part.facts}
+    if shards and all("writer" in part.facts for part in shards.values()):
+        catalog.facts["writer"] = "zeroload"
+    return catalog

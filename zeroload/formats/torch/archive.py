@@ -1,0 +1,199 @@
+"""Reading zip archives by position. `zipfile` parses the directory; we only need to know where each member lies.
+
+A stored member is a range of the file. A deflated one can only be read forwards, so the archive keeps a bounded number
+of decompressor states, and each read goes on from the nearest one before it.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+import zipfile
+import zlib
+from collections import deque
+from typing import Any, NamedTuple
+
+from zeroload.core import limits
+from zeroload.core.errors import CheckpointError
+from zeroload.formats.views import Storage
+from zeroload.storage.local import File
+
+MAGIC = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_CHUNK_BYTES = 1 << 20
+# A state is about 40 KiB and at most one piece of input.
+_INPUT_BYTES = 64 << 10
+_STATES = 128
+_STATE_EVERY_BYTES = 16 << 20
+# Deflate can't do better, so a member that claims more is lying.
+_BEST_RATIO = 1032
+# torch pads each member's header so that its bytes start on a multiple of this.
+_ALIGNMENT = 64
+# Beyond the name: the zip64 field, and the padding with its own heading.
+_MOST_EXTRA_BYTES = 28 + 4 + _ALIGNMENT
+_HAS_DESCRIPTOR = 8
+
+
+class Archive:
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.states: deque[_State] = deque(maxlen=_STATES)
+        try:
+            with zipfile.ZipFile(_Stream(file)) as directory:
+                self.members = {member.filename: member for member in directory.infolist()}
+                # Each member's own header would cost a request.
+                self._starts = _aligned_starts(directory.infolist(), directory.start_dir) if file.is_remote else {}
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+            raise CheckpointError(
+                f"{file.path} is truncated or damaged: it starts as a zip archive, but has no usable directory at its "
+                f"end ({error}). Copy or download it again."
+            ) from error
+
+    def locate(self, name: str) -> Storage:
+        member = self.members.get(name)
+        if member is None:
+            raise self.damaged(f"its member {name!r} is missing")
+        if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise CheckpointError(
+                f"{self.file.path} is encrypted, or compressed by a method other than deflate. Zip it again plainly."
+            )
+        if member.header_offset < 0:
+            raise self.damaged(f"its member {name!r} starts before the file does")
+        if member.header_offset in self._starts:
+            return Storage(self.file, self._starts[member.header_offset], member.file_size)
+        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(self.file.read(member.header_offset, _LOCAL_HEADER.size))
+        start = member.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
+        stored = member.compress_type == zipfile.ZIP_STORED
+        if magic != MAGIC or member.file_size > member.compress_size * (1 if stored else _BEST_RATIO):
+            raise self.damaged(f"the header of its member {name!r} is wrong")
+        self.file.require(start + member.compress_size)
+        if stored:
+            return Storage(self.file, start, member.file_size)
+        return Storage(_Deflated(self, member, start), 0, member.file_size)
+
+    def read(self, name: str, limit_bytes: int) -> bytes:
+        """A whole member, with its checksum checked."""
+        storage = self.locate(name)
+        if storage.nbytes > limit_bytes:
+            raise CheckpointError(
+                f"{name!r} in {self.file.path} has {storage.nbytes:,} bytes, over the limit of {limit_bytes:,}. "
+                "Save the state dict on its own."
+            )
+        data = bytearray(storage.nbytes)
+        storage.source.read_into(storage.start, memoryview(data))
+        self.compare(self.members[name], zlib.crc32(data))
+        return bytes(data)
+
+    def check(self) -> None:
+        """Read every member, for its checksum."""
+        buffer = memoryview(bytearray(_CHUNK_BYTES))
+        for name, member in self.members.items():
+            storage, crc = self.locate(name), 0
+            for done in range(0, storage.nbytes, _CHUNK_BYTES):
+                chunk = buffer[: storage.nbytes - done]
+                storage.source.read_into(storage.start + done, chunk)
+                crc = zlib.crc32(chunk, crc)
+            self.compare(member, crc)
+
+    def compare(self, member: zipfile.ZipInfo, crc: int) -> None:
+        if member.CRC not in (crc, 0):  # torch can be told to skip checksums, and then writes 0.
+            raise self.damaged(f"the checksum of its member {member.filename!r} doesn't match")
+
+    def damaged(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.file.path} is damaged: {cause}. Copy or download it again.")
+
+
+def _aligned_starts(members: list[zipfile.ZipInfo], end: int) -> dict[int, int]:
+    """Where the bytes after each header start, if the directory shows that all lie as torch lays them out.
+
+    That is: stored, aligned, and with nothing between one and the next header but a descriptor of 16 or 24 bytes.
+    """
+    starts = {}
+    for member in sorted(members, key=lambda member: -member.header_offset):
+        descriptor_bytes = (end - member.file_size) % _ALIGNMENT
+        start = end - member.file_size - descriptor_bytes
+        extra_bytes = start - member.header_offset - _LOCAL_HEADER.size - len(member.filename.encode())
+        if (
+            (member.compress_type, member.compress_size) != (zipfile.ZIP_STORED, member.file_size)
+            or descriptor_bytes not in ((16, 24) if member.flag_bits & _HAS_DESCRIPTOR else (0,))
+            or not 0 <= extra_bytes < _MOST_EXTRA_BYTES
+        ):
+            return {}
+        starts[member.header_offset], end = start, member.header_offset
+    return starts
+
+
+class _State(NamedTuple):
+    member: zipfile.ZipInfo
+    produced: int
+    consumed: int
+    crc: int
+    decompressor: Any
+
+
+class _Deflated:
+    in_order = True
+    """It can only be read from its start, or from where an earlier read ended."""
+
+    def __init__(self, archive: Archive, member: zipfile.ZipInfo, start: int) -> None:
+        self._archive = archive
+        self._member = member
+        self._start = start
+
+    def read_into(self, position: int, into: memoryview) -> None:
+        archive, member = self._archive, self._member
+        earlier = [state for state in archive.states.copy() if state.member is member and state.produced <= position]
+        beginning = _State(member, 0, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS))
+        _, produced, consumed, crc, decompressor = max(earlier, key=lambda state: state.produced, default=beginning)
+        decompressor = decompressor.copy()  # Saved states never change, so threads can share them.
+        stop, saved = position + len(into), produced
+        while produced < stop:
+            data = decompressor.unconsumed_tail
+            if not data:
+                data = archive.file.read(self._start + consumed, min(_INPUT_BYTES, member.compress_size - consumed))
+                consumed += len(data)
+            wanted = min(_CHUNK_BYTES, (position if produced < position else stop) - produced)
+            try:
+                chunk = decompressor.decompress(data, wanted)
+            except zlib.error as error:
+                raise archive.damaged(f"its member {member.filename!r} doesn't decompress") from error
+            if not chunk and (not data or decompressor.eof):
+                raise archive.damaged(f"its member {member.filename!r} ends early")
+            if produced >= position:
+                into[produced - position : produced - position + len(chunk)] = chunk
+            produced += len(chunk)
+            crc = zlib.crc32(chunk, crc)
+            if produced == member.file_size:
+                archive.compare(member, crc)
+            elif produced == stop or produced - saved >= _STATE_EVERY_BYTES:
+                archive.states.append(_State(member, produced, consumed, crc, decompressor.copy()))
+                saved = produced
+
+
+class _Stream:
+    """As much of a file object as `zipfile` needs to read a directory."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("before the start of the file")
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, length: int = -1) -> bytes:
+        left = max(0, self._file.size - self._position)
+        length = left if length < 0 else min(length, left)
+        if length > limits.DIRECTORY_BYTES:
+            raise CheckpointError(
+                f"The zip directory of {self._file.path} is over the limit of {limits.DIRECTORY_BYTES:,} bytes."
+            )
+        data = self._file.read(self._position, length)
+        self._position += length
+        return data

@@ -1,0 +1,199 @@
+"""Folders that `torch.distributed.checkpoint` writes, as FSDP does.
+
+`.metadata` is a pickle that lists each tensor's chunks, and where each lies in the ranks' `.distcp` files. A chunk is
+a whole `torch.save` archive. There may be a million, so only each file's last is parsed before it is read.
+"""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from zeroload.core import limits
+from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.formats import nested
+from zeroload.formats.blocks import Assembled, Block, Shape, tiles
+from zeroload.formats.torch import archive, torch_file
+from zeroload.formats.torch.unpickling import BadPickle, Global, Opaque, StandIn, Unpickler
+from zeroload.storage.folder import stays_inside
+from zeroload.storage.local import File, Files, exists
+
+METADATA_NAME = ".metadata"
+
+
+def read(files: Files, folder: Path, key: str | None) -> Catalog:
+    index = files.open(folder / METADATA_NAME)
+    metadata = _parse(index)
+    entries, paths = _field(index, metadata, "state_dict_metadata", dict), metadata.state.get("planner_data")
+    windows = _windows(files, index, _field(index, metadata, "storage_data", dict))
+    chunks: list[_Chunk] = []
+    tree: dict[Any, Any] = {}
+    for name, entry in entries.items():
+        path = paths.get(name, (name,)) if isinstance(paths, dict) else (name,)
+        if type(path) is not tuple or not 0 < len(path) < limits.DEPTH or any(type(s) not in (str, int) for s in path):
+            raise _malformed(index, "it has a key that is not a name")
+        if type(entry) is not Opaque or not entry.pickled_class.endswith(".BytesStorageMetadata"):
+            _put(index, tree, path, _tensor(index, name, entry, windows, chunks))
+        elif any(nested.is_extra_state(str(step)) for step in path):  # Other values are of no use to us.
+            _put(index, tree, path, _window(index, windows, name, None).parse().tree)
+    for last in {chunk.window.path: chunk for chunk in sorted(chunks, key=lambda chunk: chunk.window.start)}.values():
+        last.parsed  # noqa: B018
+    catalog = nested.catalog_of(str(folder), _with_lists(tree), key, torch_file.as_stored)
+    catalog.facts = {"format": "torch.distributed.checkpoint", "shards": len({w.path for w in windows.values()})}
+    for outer, inner in tree.items() if key is None else ():
+        if len(tree) == 1 and isinstance(inner, dict) and "model" in inner and len(inner) > 1:
+            catalog.notes.append(f"{folder} has its model inside {outer!r}: key='{outer}.model' picks it.")
+    catalog.checks = [chunk.check for chunk in chunks]
+    catalog.config_dirs = [folder]
+    return catalog
+
+
+class _Window(File):
+    """Some bytes of a file, as a file."""
+
+    def __init__(self, file: File, start: int, size: int) -> None:
+        file.require(start + size)
+        self._file, self.path, self.start, self.size = file, file.path, start, size
+
+    def read_into(self, position: int, into: memoryview) -> None:
+        self.require(position + len(into))
+        self._file.read_into(self.start + position, into)
+
+    def parse(self) -> torch_file.TorchFile:
+        if self.read(0, len(archive.MAGIC)) != archive.MAGIC:
+            raise CheckpointError(
+                f"{self.path} doesn't hold what {METADATA_NAME} says at byte {self.start:,}. It is damaged, from "
+                "another save, or not in the default serialization format. Copy or save it again."
+            )
+        return torch_file.parse(self)
+
+
+_Windows = dict[tuple[str, Shape | None], _Window]
+"""By an entry's name, and a chunk's origin."""
+
+
+class _Chunk(StoredTensor):
+    def __init__(self, name: str, shape: Shape, dtype: str, window: _Window) -> None:
+        super().__init__(shape, dtype)
+        self._name = name
+        self.window = window
+
+    @functools.cached_property
+    def parsed(self) -> StoredTensor:
+        tensor = self.window.parse().tree
+        if not isinstance(tensor, StoredTensor) or (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
+            raise CheckpointError(
+                f"{self.window.path} doesn't hold the chunk of {self._name} that {METADATA_NAME} describes. "
+                "They may be from different saves: copy both again."
+            )
+        return tensor
+
+    def read(self, offset: int, into: memoryview) -> None:
+        self.parsed.read(offset, into)
+
+    def check(self) -> None:
+        self.parsed  # noqa: B018
+        archive.Archive(self.window).check()
+
+
+def _parse(index: File) -> Any:
+    def no_storages(reference: object) -> None:
+        raise TypeError("not a part of the metadata")
+
+    if index.size > limits.PICKLE_BYTES:
+        raise _malformed(index, f"it is over the limit of {limits.PICKLE_BYTES:,} bytes")
+    functions = {"torch.Size": lambda sizes: tuple(sizes) if limits.is_shape(sizes) else None}
+    try:
+        return Unpickler(index.read(0, index.size), functions, no_storages).load()
+    except BadPickle as error:
+        raise _malformed(index, f"its pickle {error}") from error
+
+
+def _field(index: File, owner: object, name: str, kind: type) -> Any:
+    state = owner.state if type(owner) is Opaque else None
+    value = state.get(name) if isinstance(state, dict) else None
+    is_sound = limits.is_count(value) if kind is int else limits.is_shape(value) if kind is tuple else True
+    if not isinstance(value, kind) or not is_sound:
+        raise _malformed(index, f"it has no sound {name}")
+    return value
+
+
+def _windows(files: Files, index: File, places: dict[Any, Any]) -> _Windows:
+    folder = index.path.parent
+    names = sorted({_field(index, place, "relative_path", str) for place in places.values()})
+    if outside := [name for name in names if not stays_inside(name)]:
+        raise _malformed(index, f"{shorten(map(repr, outside))} can't be the name of a file beside it")
+    if missing := [name for name in names if not exists(folder / name)]:
+        raise CheckpointError(
+            f"{folder} lacks {shorten(missing)}. "
+            "If each host saved to its own disk, copy all the files into one folder."
+        )
+    opened = {name: files.open(folder / name) for name in names}
+    windows: _Windows = {}
+    for key, place in places.items():
+        if place.state.get("transform_descriptors"):
+            raise UnsupportedError(
+                f"{folder} was compressed or otherwise transformed by an extension, which zeroload can't undo. "
+                "Load it with torch.distributed.checkpoint, and save it without."
+            )
+        about: Any = key.value if type(key) is StandIn else None
+        name = _field(index, about, "fqn", str)
+        origin = None if about.state.get("offset") is None else _field(index, about, "offset", tuple)
+        start, size = _field(index, place, "offset", int), _field(index, place, "length", int)
+        windows[name, origin] = _Window(opened[place.state["relative_path"]], start, size)
+    return windows
+
+
+def _window(index: File, windows: _Windows, name: str, origin: Shape | None) -> _Window:
+    if (name, origin) not in windows:
+        raise _malformed(index, f"it doesn't say which file holds all of {name}")
+    return windows[name, origin]
+
+
+def _tensor(index: File, name: str, entry: object, windows: _Windows, chunks: list[_Chunk]) -> StoredTensor:
+    shape, properties = _field(index, entry, "size", tuple), _field(index, entry, "properties", Opaque).state
+    kind = properties.get("dtype") if type(properties) is dict else type(properties) is tuple and (*properties, None)[0]
+    dtype = kind.pickled_class.removeprefix("torch.") if type(kind) is Global else ""
+    if dtype not in ITEMSIZE:
+        raise _malformed(index, f"the dtype of {name} is unknown to zeroload")
+    listed = _field(index, entry, "chunks", list)
+    # Replicas may list one chunk twice.
+    extents = sorted({(_field(index, one, "offsets", tuple), _field(index, one, "sizes", tuple)) for one in listed})
+    if not tiles(shape, extents):
+        raise CheckpointError(
+            f"The chunks of {name} in {index.path} leave gaps in its shape {list(shape)}, or overlap. "
+            "Some ranks took no part in the save: save again from all of them."
+        )
+    own = {o: _Chunk(name, sizes, dtype, _window(index, windows, name, o)) for o, sizes in extents if all(sizes)}
+    chunks += own.values()
+    return Assembled(shape, dtype, [Block(origin, chunk.shape, chunk) for origin, chunk in own.items()])
+
+
+def _put(index: File, tree: dict[Any, Any], path: tuple[str | int, ...], value: object) -> None:
+    for step in path[:-1]:
+        tree = tree.setdefault(step, _Branch())
+        if type(tree) is not _Branch:
+            break
+    if not isinstance(tree, dict) or path[-1] in tree:
+        raise _malformed(index, f"it has two values named {'.'.join(map(str, path))}")
+    tree[path[-1]] = value
+
+
+class _Branch(dict[Any, Any]):
+    """A container that the save flattened, as against a value that is itself a dict."""
+
+
+def _with_lists(tree: dict[Any, Any]) -> Any:
+    """The save turns a dict's keys into text, so numbers are positions in a list."""
+    plain = {key: _with_lists(value) if type(value) is _Branch else value for key, value in tree.items()}
+    is_list = plain and plain.keys() == set(range(len(plain)))
+    return [plain[position] for position in range(len(plain))] if is_list else plain
+
+
+def _malformed(index: File, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"{index.path} is not as torch.distributed.checkpoint writes it: {cause}. Copy or save it again."
+    )

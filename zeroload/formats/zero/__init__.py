@@ -1,1 +1,0 @@
-"""DeepSpeed's own checkpoints, read where they lie (docs/deepspeed-checkpoints.md)."""

@@ -1,1 +1,0 @@
-"""Models and engines as live tensors. The only home of DeepSpeed's private attributes."""

@@ -1,0 +1,1 @@
+"""Live things as tensors: modules, engines, optimizers, hooks, and their libraries' names."""

@@ -1,0 +1,285 @@
+"""The inner optimizer's state: what form it has, reading it, and making room to restore it.
+
+Optimizers make their state at their first step, so there may be none to look at. We learn its form from a second
+instance of the class, which takes one step on a tiny parameter.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from zeroload.core.errors import UnsupportedError
+from zeroload.core.runs import Run
+from zeroload.formats.training import ADAM, Scalars, simple_values
+from zeroload.models.deepspeed import ages, nvme
+from zeroload.models.deepspeed.ages import Age, Stretch
+from zeroload.models.deepspeed.optimizers import Buffer
+from zeroload.models.deepspeed.partitions import is_partitioned
+
+_FUSED_ADAM = "deepspeed.ops.adam.fused_adam"
+_MUON = "MuonWithAuxAdam"
+_DEEPSPEED_ADAMS = {_FUSED_ADAM, "deepspeed.ops.adam.cpu_adam"}
+# These choose an implementation or are labels, and don't change what it computes.
+_IMPLEMENTATION = ("params", "step", "foreach", "fused", "capturable", "differentiable", "param_names", "name")
+# At stage 3, `offload_states` keeps each moment's host buffer in the state, and `reload_states` copies from there.
+_OFFLOADED = "_offload_buffer"
+
+
+@dataclass
+class StateSchema:
+    kind: str
+    moments: dict[str, torch.Tensor]
+    """For each per-element tensor, one element as it starts."""
+    scalars: dict[str, Any]
+    """An example of each, for its type and device."""
+    made_at_once: dict[str, Any] = field(default_factory=dict)
+    """The state that the constructor makes, if it does."""
+
+    @property
+    def first_scalars(self) -> Scalars | None:
+        """Before the first step. None if only the optimizer can tell, by taking it."""
+        if self.made_at_once:
+            return {key: float(value) for key, value in self.made_at_once.items() if key in self.scalars}
+        return dict.fromkeys(self.scalars, 0) if self.kind == ADAM else None
+
+
+class State(NamedTuple):
+    """A buffer's. All are empty before its first step."""
+
+    moments: dict[str, torch.Tensor]
+    scalars: Scalars
+    others: list[tuple[Stretch, Scalars | None]]
+    """The elements that have other scalars, or none yet."""
+
+
+def forms_of(buffers: Iterable[Buffer]) -> dict[Buffer, StateSchema]:
+    known: dict[object, StateSchema] = {}
+    forms = {}
+    for buffer in buffers:
+        memory = buffer.memory
+        key = (id(buffer.optimizer), buffer.group, bool(buffer.swapped), memory.device, memory.dtype, memory.dim() > 1)
+        if key not in known:
+            known[key] = _form(buffer)
+        forms[buffer] = known[key]
+    return forms
+
+
+def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
+    def number(value: Any) -> Any:
+        return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+
+    return simple_values({key: number(value) for key, value in group.items()}, _IMPLEMENTATION)
+
+
+def read(forms: Mapping[Buffer, StateSchema]) -> dict[Buffer, State]:
+    states = {buffer: _read(buffer, form) for buffer, form in forms.items()}
+    for buffers in _counted_together(forms):
+        stepped = [states[buffer].scalars for buffer in buffers if states[buffer].scalars and ages.of(buffer) is None]
+        step = max((scalars["step"] for scalars in stepped), default=0)
+        for scalars in stepped:
+            scalars["step"] = step
+    return states
+
+
+def _read(buffer: Buffer, form: StateSchema) -> State:
+    moments, scalars = {}, {}
+    for key, value in buffer.optimizer.state.get(buffer.memory, {}).items():
+        if key in form.moments and isinstance(value, torch.Tensor) and value.shape == buffer.memory.shape:
+            moments[key] = value
+        elif key in form.scalars:
+            scalars[key] = value
+        elif value is not None and not str(key).endswith(_OFFLOADED):
+            raise _other_state(buffer.optimizer, f"keeps {key!r}")
+    by_age = ((age, ages.numbers(age.scalars) or None) for age in ages.of(buffer) or ())
+    return State(moments, ages.numbers(scalars), [(one, numbers) for age, numbers in by_age for one in age.stretches])
+
+
+def _counted_together(buffers: Iterable[Buffer]) -> list[list[Buffer]]:
+    """FusedAdam steps all the tensors of a group by the count of the last, and advances only that."""
+    groups = defaultdict(list)
+    for buffer in buffers:
+        is_fused = any(kind.__module__ == _FUSED_ADAM for kind in type(buffer.optimizer).__mro__)
+        if is_fused and len(buffer.optimizer.param_groups[buffer.group]["params"]) > 1:
+            groups[id(buffer.optimizer), buffer.group].append(buffer)
+    return list(groups.values())
+
+
+def separate_counts(forms: Mapping[Buffer, StateSchema]) -> None:
+    """Once each buffer has its own count, have those step apart that would get another's."""
+    for buffers in _counted_together(forms):
+        steps = {buffer: _read(buffer, forms[buffer]).scalars.get("step", 0) for buffer in buffers}
+        most = max(steps.values())
+        for buffer in buffers:
+            if steps[buffer] != most:
+                ages.keep_apart(buffer, forms[buffer].moments, ages.of(buffer) or [])
+
+
+def reset(forms: Mapping[Buffer, StateSchema], names: Mapping[int, str]) -> None:
+    """Start the state of some parameters anew. `names` has theirs, by their ids."""
+    fresh = set(names.values())
+    for buffer, state in read(forms).items():
+        chosen = [
+            Stretch(names[id(one)], 0, piece.locate(piece.run)) for one, piece in buffer.pieces if id(one) in names
+        ]
+        kept = [piece.locate(piece.run) for one, piece in buffer.pieces if id(one) not in names]
+        if not kept:
+            clear(buffer, forms[buffer])
+        elif state.moments or state.scalars:
+            others = [(stretch, scalars) for stretch, scalars in state.others if stretch.name not in fresh]
+            others += [(stretch, None) for stretch in chosen]
+            prepare(buffer, forms[buffer], state.scalars, kept, others)
+    separate_counts(forms)
+
+
+def clear(buffer: Buffer, form: StateSchema) -> None:
+    """As before the first step."""
+    if form.made_at_once:
+        prepare(buffer, form, form.first_scalars or {}, [], [])
+    else:
+        ages.forget(buffer)
+        buffer.optimizer.state.pop(buffer.memory, None)
+        if buffer.swapped:
+            buffer.swapped.drop_state()
+
+
+def prepare(
+    buffer: Buffer, form: StateSchema, scalars: Scalars, filled: list[Run], others: list[tuple[Stretch, Scalars | None]]
+) -> dict[str, Any]:
+    """Set the scalars, and give the moments their starting value except in the runs that the caller will fill."""
+    state, memory = buffer.optimizer.state[buffer.memory], buffer.memory.detach()
+    state.update(ages.like(form.scalars, scalars))
+    _set_ages(buffer, form, scalars, others)
+    # Only those that are absent: DeepSpeed keeps views of the others.
+    absent = [key for key in form.moments if not isinstance(state.get(key), torch.Tensor)]
+    if buffer.swapped:
+        buffer.swapped.add_state(state, absent)
+    for key in () if buffer.swapped else absent:
+        state[key] = torch.empty_like(memory, dtype=form.moments[key].dtype, device=_home(buffer))
+        if "optim_states" in buffer.offloaded and is_partitioned(buffer.pieces[0][0]):
+            state[key + _OFFLOADED] = state[key].detach()
+    gaps = ages.gaps(filled, buffer.swapped.numel if buffer.swapped else memory.numel())
+    for key, start in form.moments.items():
+        if gaps and not memory.is_contiguous():
+            state[key].copy_(start)
+            continue
+        for gap in gaps:
+            if buffer.swapped:
+                nvme.fill(buffer.swapped.file_of(state[key]), gap, start.to(state[key].dtype))
+            else:
+                state[key].view(-1)[gap.offset : gap.stop].copy_(start)
+    return state
+
+
+def _set_ages(buffer: Buffer, form: StateSchema, own: Scalars, others: list[tuple[Stretch, Scalars | None]]) -> None:
+    found: dict[object, Age] = {}
+    for stretch, given in others:
+        scalars = form.first_scalars if given is None else given
+        if scalars != own:
+            key = scalars and tuple(scalars.items())
+            found.setdefault(key, Age([], scalars and ages.like(form.scalars, scalars))).stretches.append(stretch)
+    if found:
+        ages.keep_apart(buffer, form.moments, list(found.values()))
+    else:
+        ages.forget(buffer)
+
+
+def _home(buffer: Buffer) -> torch.device | str:
+    """Where `reload_states` expects a moment: it moves the moments and the masters apart."""
+    if not buffer.offloaded & {"optim_states", "hp_params"}:
+        return buffer.memory.device
+    from deepspeed import get_accelerator
+
+    return "cpu" if "optim_states" in buffer.offloaded else get_accelerator().current_device_name()
+
+
+def _form(buffer: Buffer) -> StateSchema:
+    optimizer = buffer.optimizer
+    if any(group.get("use_muon") for group in optimizer.param_groups):
+        return _muon_form(buffer)
+    return _form_in(optimizer, optimizer.param_groups[buffer.group], buffer.memory)
+
+
+def _muon_form(buffer: Buffer) -> StateSchema:
+    """DeepSpeed keeps the momentum itself, and only at stage 3 like the master. The other groups are an Adam's."""
+    optimizer, memory = buffer.optimizer, buffer.memory
+    group, is_stage3 = optimizer.param_groups[buffer.group], all(is_partitioned(one) for one, _ in buffer.pieces)
+    momentum = optimizer.state.get(memory, {}).get("momentum_buffer")
+    is_known = getattr(momentum, "shape", None) == memory.shape or not group["use_muon"]
+    if type(optimizer).__name__ != _MUON or not is_stage3 or buffer.swapped or not is_known:
+        raise UnsupportedError(
+            "zeroload can carry the state of DeepSpeed's Muon only at stage 3, and not on NVMe. Use DeepSpeed's "
+            "save_checkpoint and load_checkpoint, or for the weights alone, zeroload.save and zeroload.load."
+        )
+    if group["use_muon"]:
+        first = {"momentum_buffer": momentum.new_zeros(())}
+        return StateSchema(_MUON, first, {}, made_at_once=first)
+    adam = getattr(optimizer, "aux_optimizer", None)
+    return replace(_form_in(adam, group, memory) if adam else _adam_form(memory.new_zeros(())), kind=_MUON)
+
+
+def _adam_form(zero: torch.Tensor) -> StateSchema:
+    return StateSchema(ADAM, {"exp_avg": zero, "exp_avg_sq": zero}, {"step": 0})
+
+
+def _form_in(optimizer: Any, group: dict[str, Any], memory: torch.Tensor) -> StateSchema:
+    for kind in type(optimizer).__mro__:
+        # A second instance would load their compiled code.
+        if hasattr(kind, "step") and inspect.unwrap(kind.step).__module__ in _DEEPSPEED_ADAMS:
+            is_wide = getattr(optimizer, "fp32_optimizer_states", False)
+            return _adam_form(memory.new_zeros((), dtype=torch.float32 if is_wide else None))
+        if kind is torch.optim.Optimizer:
+            break
+        # Zero, so that weight decay adds nothing to the state.
+        parameter = memory.new_zeros((2, 3) if memory.dim() > 1 else (3,)).requires_grad_()
+        accepted = inspect.signature(kind).parameters
+        try:
+            second = kind(
+                [
+                    copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+                    | {"params": [parameter]}
+                ],
+                **{key: value for key, value in optimizer.defaults.items() if key in accepted},
+            )
+        except (TypeError, ValueError):
+            continue  # A subclass that takes other arguments: its base may tell.
+        return _watch_a_step(optimizer, second, parameter)
+    raise _other_state(optimizer, "can't be built from its own defaults, so its state is unknown")
+
+
+def _watch_a_step(optimizer: Any, second: Any, parameter: torch.Tensor) -> StateSchema:
+    def outside_state() -> object:
+        return hyperparameters(second.param_groups[0]), second.param_groups[0].get("step"), simple_values(vars(second))
+
+    made_at_once, before = copy.deepcopy(second.state.get(parameter, {})), outside_state()
+    parameter.grad = torch.zeros_like(parameter)
+    try:
+        second.step()
+    except Exception as error:
+        raise _other_state(optimizer, f"fails a plain step() ({error})") from error
+    if outside_state() != before:
+        raise _other_state(optimizer, "keeps progress outside its `state`")
+    is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+    form = StateSchema(ADAM if is_adam else type(optimizer).__name__, {}, {}, made_at_once)
+    for key, value in second.state[parameter].items():
+        if isinstance(value, torch.Tensor) and value.shape == parameter.shape and str(key).isidentifier():
+            form.moments[key] = value.detach().flatten()[0]
+        elif type(value) in (int, float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+            form.scalars[key] = value
+        elif value is not None:
+            raise _other_state(optimizer, f"keeps {key!r}")
+    return form
+
+
+def _other_state(optimizer: Any, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The optimizer {type(optimizer).__name__} {what}, and zeroload can carry only state that is one value for "
+        "each element, or a single number. For the weights alone, use zeroload.load and zeroload.save, without "
+        "reset_optimizer or resumable."
+    )

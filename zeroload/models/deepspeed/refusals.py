@@ -1,0 +1,93 @@
+"""Layouts in which we can't tell which elements of the unsplit model a rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeroload.core.errors import UnsupportedError, shorten
+from zeroload.models.deepspeed.layouts import Unsplit, class_names, pipeline
+from zeroload.models.deepspeed.partitions import is_partitioned
+from zeroload.transfer.memory import why_not_dense
+
+_SPLIT_MODULES = {
+    "deepspeed.inference.engine.InferenceEngine": "DeepSpeed's inference engine",
+    "deepspeed.module_inject.layers.TensorParallelConv2d": "AutoTP's split convolutions",
+    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": "FSDP",
+}
+_OTHER_SPLIT = "tensor parallelism other than AutoTP's"
+
+
+def refuse_unsupported(
+    modules: Iterable[nn.Module], tensors: Iterable[tuple[str, torch.Tensor]], owners: list[Any], unsplit: Unsplit
+) -> None:
+    """`owners` are the model's engines and optimizers."""
+
+    def layouts() -> Iterator[str | None]:
+        for kind in {type(module) for module in modules}:
+            yield from map(_SPLIT_MODULES.get, class_names(kind))
+        yield from (_OTHER_SPLIT for owner in owners if _splits_tensors(getattr(owner, "mpu", None)))
+        for name, tensor in tensors:
+            if layout := _tensor_layout(tensor, unsplit):
+                yield f"{layout} (seen at {name})"
+        if pipeline.NAME not in unsplit.layouts and any(_has_stages(getattr(owner, "mpu", None)) for owner in owners):
+            yield "pipeline parallelism other than PipelineModule's"
+
+    tensors = list(tensors)
+    if meta := [name for name, tensor in tensors if tensor.is_meta]:
+        raise UnsupportedError(
+            f"These tensors are on the meta device and have no data: {shorten(meta)}. Nothing was changed. Build the "
+            "model under deepspeed.zero.Init or with zeroload.hf.from_pretrained, so that no rank holds all of it."
+        )
+    if hollow := [name for name, tensor in tensors if _is_placeholder(name, tensor)]:
+        raise UnsupportedError(
+            f"These weights are empty, as in a copy of a ZeRO-3 model, which has none of its data: {shorten(hollow)}. "
+            "Nothing was changed. To copy one, build the model again and call zeroload.load(new, old)."
+        )
+    if layout := next(filter(None, layouts()), None):
+        raise UnsupportedError(
+            f"zeroload does not support {layout}, and has changed nothing. "
+            "Use DeepSpeed's own save_checkpoint and load_checkpoint for this model."
+        )
+
+
+def _is_placeholder(name: str, tensor: torch.Tensor) -> bool:
+    is_weight = isinstance(tensor, nn.Parameter) and name.rpartition(".")[2] == "weight"
+    return is_weight and not nn.parameter.is_lazy(tensor) and not is_partitioned(tensor) and tensor.shape == (0,)
+
+
+def _splits_tensors(mpu: Any) -> bool:
+    # AutoTP's is DeepSpeed's own module of groups, and Ulysses gives its sequence groups as the model-parallel ones.
+    if mpu is None or getattr(mpu, "__name__", None) == "deepspeed.utils.groups":
+        return False
+    from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
+
+    return not hasattr(mpu, "initialize_sequence_parallel") and bwc_tensor_model_parallel_world_size(mpu) > 1
+
+
+def _has_stages(mpu: Any) -> bool:
+    if mpu is None:
+        return False
+    from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
+
+    return bwc_pipeline_parallel_world_size(mpu) > 1
+
+
+def _tensor_layout(tensor: Any, unsplit: Unsplit) -> str | None:
+    if nn.parameter.is_lazy(tensor):
+        return "a lazy module before its first forward pass"
+    if problem := why_not_dense(tensor):
+        return f"a tensor that {problem}"
+    marks = vars(tensor)
+    if "quant_state" in marks or "SCB" in marks or hasattr(marks.get("ds_tensor"), "ds_quant_scale"):
+        return "quantized weights"
+    if "ds_pipe_replicated" in marks and pipeline.NAME not in unsplit.layouts:
+        return "a pipeline's layers without their PipelineModule"
+    if id(tensor) in unsplit.explained:
+        return None
+    if marks.get("allreduce") is False:
+        return "experts without the DeepSpeed layer that numbers them"
+    return _OTHER_SPLIT if marks.get("tensor_model_parallel") else None

@@ -1,0 +1,1 @@
+"""How transformers and PEFT name and store a model's tensors."""

@@ -1,0 +1,1 @@
+"""The verbs. Each describes both ends, matches, plans, agrees, moves and agrees again."""

@@ -1,0 +1,199 @@
+"""From opened sources to values under the model's own names: renames, prefixes, filters, lists and load hooks."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from zeroload.core.catalog import renamed_modules
+from zeroload.core.names import Rename, Selection, new_names, prefix_changes, rekeyed, resolve_prefixes
+from zeroload.formats.refined import MaybeHooked
+from zeroload.models.hooks.loading import has_load_hooks, optional_names, run_load_hooks
+from zeroload.models.hooks.saving import has_save_hooks, run_save_hooks, saved_names
+from zeroload.models.hooks.standins import KEPT_BYTES, Computed, hooked_roots
+from zeroload.models.transformers import models as hf
+from zeroload.models.transformers.views import Inbound
+from zeroload.ops.call import Call
+from zeroload.ops.sources.opening import Opened
+from zeroload.ops.sources.scattering import ScatteredPair
+from zeroload.transfer import derived, device, shards
+from zeroload.transfer.ends import Source, Stored
+from zeroload.transfer.mover import Mover
+from zeroload.transfer.tensors import LiveTensor
+
+
+@dataclass
+class Part:
+    """What is checked and then written in one go: the whole load, unless hooks compute too much to keep."""
+
+    wanted: dict[LiveTensor, list[str]] = field(default_factory=dict)
+    """Tensors, with their selected names."""
+    wanted_extra_state: list[str] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    """What is lacking besides tensors: extra state, and names that hooks asked for."""
+    unexpected: dict[str, Any] = field(default_factory=dict)
+    new_buffers: dict[str, torch.Tensor] = field(default_factory=dict)
+    computed_bytes: int = 0
+
+    def extra_state(self, mover: Mover) -> dict[str, Any]:
+        """Collective. The values for `set_extra_state`, with tensors made whole."""
+        given = {name: self.values[name] for name in self.wanted_extra_state if name in self.values}
+        return {
+            name: derived.whole(mover, name, v, device.CPU) if isinstance(v, Source) else v for name, v in given.items()
+        }
+
+
+class Offer:
+    def __init__(self, call: Call, sources: list[Opened], rename: Rename, selection: Selection, view: Inbound) -> None:
+        self._call, self._selection, self.view = call, selection, view
+        model, self.sources = call.model, sources
+        self.label = " + ".join(source.label for source in sources)
+        self.hooked = hooked_roots(model, has_load_hooks)
+        self.extra_state_owners = model.with_extra_state("set_extra_state")
+        self._model_names = dict.fromkeys([*model.by_name, *self.extra_state_owners])
+        self._selected = dict.fromkeys(selection.of(self._model_names))
+        self.optional = optional_names(model)
+        """Names that may be missing."""
+        self.notes: list[str] = []
+        self.unreadable: dict[str, str] = {}
+        self.source_names: list[str] = []
+        """All of them, filtered out or not."""
+        self._values: dict[str, Any] = {}
+        self._versions: dict[str, int] = {}
+        self._unhooked: set[Source] = set()
+        for source in sources:
+            self._add(source, rename)
+        selection.require_matches([*self._model_names, *self.source_names])
+        view.check(selection)
+        for name in view.idle(self._selected):
+            del self._selected[name]
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the tensors on offer, until `parts` hands them over."""
+        return {name: value.shape for name, value in self._values.items() if isinstance(value, Source)}
+
+    def _add(self, source: Opened, rename: Rename) -> None:
+        self._unhooked.update(source.values[name] for name in source.unhooked if self.hooked and name in source.values)
+        names = new_names([*source.values, *source.unreadable], rename)
+        renamed, unreadable = rekeyed(source.values, names), rekeyed(source.unreadable, names)
+        translated = self.view.apply(replace(source, values=renamed, unreadable=unreadable), self._selection)
+        if translated is not renamed:
+            source = replace(source, values=translated, unreadable=unreadable)
+            names = {name: name for name in (*translated, *unreadable)}
+        resolved = resolve_prefixes(set(names.values()), self._model_names, hf.base_prefix(self._call.model.module))
+        changes = prefix_changes(resolved.items())
+        self.notes += source.notes
+        self.notes += [
+            f"Read the prefix {old!r} as {new!r} in {count:,} names." for (old, new), count in changes.items()
+        ]
+        names = {old: resolved.get(name, name) for old, name in names.items()}
+        if not (given := set(names.values())) <= self._model_names.keys():  # The model's state_dict() may have them.
+            own = saved_names(self._call.model, self._call.mover)
+            names = {old: own.get(name, name) for old, name in names.items() if own.get(name) not in given}
+        self.source_names += names.values()
+        names = {old: name for old, name in names.items() if name in self._selection}
+        if self.hooked and source.versions:
+            self._versions.update(renamed_modules(source.versions, names))
+
+        values = rekeyed(source.values, names)
+        for name in values if self._values else ():  # A later source overrides a tie under all of its names.
+            for twin in tensor.names if (tensor := self._call.model.by_name.get(name)) else ():
+                self._values.pop(twin, None)
+        self._values.update(values)
+        for name, reason in rekeyed(source.unreadable, names).items():
+            self.unreadable[name] = reason
+            if name in self._values:
+                self.notes.append(f"{name} comes from an earlier source: {reason}")
+
+    def parts(self) -> Iterator[Part]:
+        """Collective. Runs the load hooks, which write nothing yet."""
+        given = self._take_hooked_values()
+        names_under: dict[str | None, list[str]] = defaultdict(list)
+        for name in self._selected:
+            names_under[self._root_of(name)].append(name)
+        waiting = {name for root in self.hooked for name in names_under[root]}
+        part = Part()
+        for root in self.hooked:
+            if given[root] or names_under[root]:
+                self._run_hooks(root, given.pop(root), part)
+            waiting.difference_update(names_under[root])
+            if part.computed_bytes > KEPT_BYTES and waiting:
+                yield self._fill(part, waiting)
+                part = Part()
+        yield self._fill(part, waiting)
+        if self._call.group.verb in ("load", "resume"):
+            self.view.remember(self._selection)
+
+    def _run_hooks(self, root: str, given: dict[str, Any], part: Part) -> None:
+        call, selection = self._call, self._selection
+        versions = {p[:-1]: self._versions[p[:-1]] for p in self.hooked[root] if p[:-1] in self._versions}
+        own = self._as_hooks_would_save(root, given)
+        outcome = run_load_hooks(call.model, call.mover, self.hooked[root], given, self._values, versions)
+        outcome.values |= own
+        self._values.update({name: value for name, value in outcome.values.items() if name in selection})
+        self.optional |= outcome.optional
+        part.missing += [name for name in outcome.missing if name in selection]
+        part.new_buffers.update({name: buffer for name, buffer in outcome.new_buffers.items() if name in selection})
+        part.computed_bytes += sum(value.nbytes for value in outcome.values.values() if isinstance(value, Computed))
+
+    def _as_hooks_would_save(self, root: str, given: dict[str, Any]) -> dict[str, Source]:
+        """DeepSpeed's masters never went through the state-dict hooks, so the load hooks must not undo those.
+
+        Returns such values, which the parameters get as they are, and puts into `given` what the load hooks expect.
+        """
+        model, prefixes = self._call.model, self.hooked[root]
+        own = {n: v for n, v in given.items() if n in model.by_name and isinstance(v, Source) and v in self._unhooked}
+        if not own or not any(has_save_hooks(prefix, model.modules[prefix]) for prefix in prefixes):
+            return {}
+        once = functools.cache(_parameters_own)  # Ties stay ties.
+        own = {name: once(value) for name, value in own.items()}
+
+        def reading(tensor: LiveTensor) -> Source:
+            fitting = (own[name] for name in tensor.names if name in own and own[name].shape == tensor.shape)
+            return next(fitting, None) or shards.reading(tensor)
+
+        saved = run_save_hooks(model, self._call.mover, prefixes, reading)
+        for name in own:
+            del given[name]
+        given.update({name: value for name, value in saved.items() if name in own or name in self.unreadable})
+        return own
+
+    def _fill(self, part: Part, waiting: set[str]) -> Part:
+        """Hand over every name that is not waiting for a hook, with its value."""
+        for name in list(self._selected):
+            tensor = self._call.model.by_name.get(name)
+            if waiting.isdisjoint(tensor.names if tensor else [name]):
+                del self._selected[name]
+                (part.wanted.setdefault(tensor, []) if tensor else part.wanted_extra_state).append(name)
+                if name in self._values:
+                    part.values[name] = self._values.pop(name)
+                elif not tensor:
+                    part.missing.append(name)
+        for name in [name for name in self._values if name not in self._model_names]:
+            part.unexpected[name] = self._values.pop(name)
+        return part
+
+    def _take_hooked_values(self) -> dict[str, dict[str, Any]]:
+        given: dict[str, dict[str, Any]] = {root: {} for root in self.hooked}
+        for name in list(self._values):
+            if (root := self._root_of(name)) is not None:
+                given[root][name] = self._values.pop(name)
+        return given
+
+    def _root_of(self, name: str) -> str | None:
+        if not self.hooked:
+            return None
+        prefixes = ("", *(name[: at + 1] for at, character in enumerate(name) if character == "."))
+        return next((prefix for prefix in prefixes if prefix in self.hooked), None)
+
+
+def _parameters_own(source: Source) -> Source:
+    if isinstance(source, Stored) and isinstance(source.stored, MaybeHooked):
+        return Stored(source.stored.master, source.placement)
+    return source.master if isinstance(source, ScatteredPair) and source.may_be_hooked else source

@@ -1,0 +1,205 @@
+"""`resume`: `load`, and then the optimizer's state and the engine's progress, matched by parameter name."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, shorten
+from zeroload.core.names import Patterns, Rename, Selection, new_names, resolve_prefixes
+from zeroload.core.reports import ResumeReport, list_changes
+from zeroload.formats import plain
+from zeroload.formats.training import Record, Training
+from zeroload.models.deepspeed.training import LiveTraining
+from zeroload.models.transformers import models as hf
+from zeroload.models.transformers.views import Inbound
+from zeroload.ops.call import Call, collective
+from zeroload.ops.load import load_into
+from zeroload.ops.matching import OnMismatch
+from zeroload.ops.sources.opening import Opened, open_sources
+from zeroload.ops.training import optimizer, rank_state
+from zeroload.ops.training.bases import OfferOnBase
+from zeroload.ops.training.optimizer import USE_LOAD, Cohorts
+from zeroload.transfer.ends import Source
+from zeroload.transfer.memory import as_tensor
+
+_log = logging.getLogger("zeroload")
+CLIENT_STATE = "client_state."
+"""In `exclude`, the prefix of its keys."""
+
+
+def resume(
+    engine: nn.Module,
+    source: Any,
+    *,
+    missing_ok: bool = False,
+    strict: bool = True,
+    rename: Rename = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    on_mismatch: OnMismatch = "error",
+    reset_optimizer: bool = False,
+    tag: str | None = None,
+    adapter: str | None = None,
+    method: str = "auto",
+    group: dist.ProcessGroup | None = None,
+    timeout: float = 600,
+    progress: bool | None = None,
+) -> ResumeReport | None:
+    """Continue a run from a DeepSpeed checkpoint or a resumable save, under this job's settings. Call it on every rank.
+
+    In a list, the last source has the training state and the others fill in weights. With `missing_ok`, a last source
+    that doesn't exist yet gives None, and nothing is loaded.
+    """
+    shared = {"missing_ok": missing_ok, "strict": strict, "on_mismatch": on_mismatch, "reset": reset_optimizer}
+    with collective("resume", engine, None, method, group, timeout, progress, **shared) as call:
+        report = resume_into(
+            call, source, missing_ok, strict, rename, include, exclude, on_mismatch, reset_optimizer, tag, adapter
+        )
+    if report is None:
+        return None
+    report.seconds = call.seconds
+    if report.changed and call.group.rank == 0:
+        _log.warning(
+            "Resuming at step %d under this job's settings: %s", report.global_steps, list_changes(report.changed)
+        )
+    return report
+
+
+def resume_into(
+    call: Call,
+    source: Any,
+    missing_ok: bool = False,
+    strict: bool = True,
+    rename: Rename = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    on_mismatch: OnMismatch = "error",
+    reset_optimizer: bool = False,
+    tag: str | None = None,
+    adapter: str | None = None,
+    saved_hyperparameters: bool = False,
+) -> ResumeReport | None:
+    """With `saved_hyperparameters`, the optimizer's come from the checkpoint and not from the running job."""
+    live = LiveTraining(call.model, call.group.size)
+    sources = _open(call, source, tag, missing_ok)
+    if sources is None:
+        return None
+    training, label = _by_model_names(call, sources[-1], rename), sources[-1].label
+    record, cohorts = training.record, optimizer.by_name(training.record)
+    exclude, unwanted = _split_exclude(exclude)
+    _require_client_state(record, unwanted, label)
+    if not reset_optimizer:
+        optimizer.check(call, live, training, cohorts, label)
+    pairs = _group_pairs(call, live, record, cohorts)
+    saved_groups = [
+        next((record.groups[old] for new, old in pairs if new == at), None) for at in range(len(live.groups()))
+    ]
+    restore_progress = live.prepare_restore(record, saved_groups)
+
+    report, selection = ResumeReport(global_steps=record.global_steps), Selection(include, exclude)
+    view = Inbound(call.model, call.mover, adapter)
+    offer = OfferOnBase(call, sources, rename, selection, view, training, on_mismatch, report)
+    loaded = load_into(call, offer, strict, on_mismatch, False, report)
+    optimizer.restore(call, live, training, cohorts, [] if reset_optimizer else loaded, report)
+    restore_progress()
+    if saved_hyperparameters:
+        live.take_hyperparameters(saved_groups)
+    rank_state.restore(call, live.engine.device, training, selection, {pair.tensor for pair in loaded}, report)
+
+    report.changed = _changed(live, record, pairs)
+    wanted = Selection(exclude=unwanted)
+    report.client_states = [
+        {key: plain.thaw(value, as_tensor) for key, value in state.items() if str(key) in wanted}
+        for state in record.client_states
+    ]
+    report.skipped_keys, report.bytes_read = list(record.lost_client_state), call.mover.bytes_read
+    return report
+
+
+def _split_exclude(exclude: Any) -> tuple[Patterns, list[str]]:
+    """The patterns for the model's names, and those for the keys of `client_state`."""
+    if exclude is None:
+        return None, []
+    patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    keys = [one for one in patterns if isinstance(one, str) and one.startswith(CLIENT_STATE)]
+    return [one for one in patterns if one not in keys], [one.removeprefix(CLIENT_STATE) for one in keys]
+
+
+def _require_client_state(record: Record, unwanted: list[str], label: str) -> None:
+    wanted = Selection(exclude=unwanted)
+    if lost := {key: why for key, why in record.lost_client_state.items() if key in wanted}:
+        raise UnsupportedError(
+            f"Only its own code could rebuild this part of the client_state in {label}, and zeroload runs none: "
+            f"{shorten((f'{key!r} ({why})' for key, why in lost.items()), '; ')}. Nothing was changed. To go on "
+            f"without it, pass exclude={[CLIENT_STATE + key for key in lost]}. If you trust the checkpoint, "
+            "torch.load(..., weights_only=False) reads it from DeepSpeed's *_model_states.pt."
+        )
+
+
+def _open(call: Call, source: Any, tag: str | None, missing_ok: bool) -> list[Opened] | None:
+    *bases, last = source if isinstance(source, list | tuple) and source else [source]
+    if isinstance(last, str) and not last:
+        raise ValueError("source is an empty string, as from a variable that is not set. The current folder is '.'.")
+    if isinstance(last, str) and "://" not in last:
+        last = Path(last)  # Never a Hub id: a run that has yet to start must not find a stranger's.
+    try:
+        (run,) = open_sources(call, last, None, tag, training=True)
+    except CheckpointNotFoundError:
+        if missing_ok:
+            return None
+        raise
+    if run.training is None:
+        raise CheckpointError(
+            f"{run.label} holds only weights, or training state in a form that resume doesn't read. {USE_LOAD} "
+            "To be able to resume, save with resumable=True." + (" In a list, the run goes last." if bases else "")
+        )
+    return [*(open_sources(call, bases, None, None) if bases else []), run]
+
+
+def _by_model_names(call: Call, run: Opened, rename: Rename) -> Training[Source]:
+    assert run.training
+    traced = {name: own for name, own in call.model.traced_names().items() if name not in call.model.by_name}
+    names = {old: traced.get(name, name) for old, name in new_names(run.training.parameter_names(), rename).items()}
+    model_names = {*call.model.by_name, *call.model.with_extra_state("set_extra_state")}
+    resolved = resolve_prefixes(set(names.values()), model_names, hf.base_prefix(call.model.module))
+    return run.training.renamed({old: resolved.get(name, name) for old, name in names.items()})
+
+
+def _group_pairs(call: Call, live: LiveTraining, record: Record, cohorts: Cohorts) -> list[tuple[int, int]]:
+    """Each group of the running optimizer, with each saved group that some of its parameters were in."""
+    pairs = {
+        (buffer.group, cohorts[name][0].group)
+        for buffer in live.forms
+        for tensor, _ in call.model.updated_in(buffer)
+        for name in tensor.names
+        if name in cohorts and cohorts[name][0].group < len(record.groups)
+    }
+    return sorted(pairs)
+
+
+def _changed(live: LiveTraining, record: Record, pairs: list[tuple[int, int]]) -> dict[str, tuple[Any, Any]]:
+    """With the schedule at the saved step, even `lr` should be as it was."""
+    now = live.settings()
+    changed = {key: (old, now[key]) for key, old in record.settings.items() if key in now and _differ(old, now[key])}
+    groups = live.groups()
+    for key in dict.fromkeys(key for group in groups for key in group):
+        both = [(new, old) for new, old in pairs if key in groups[new] and key in record.groups[old]]
+        values = {pair: (record.groups[pair[1]][key], groups[pair[0]][key]) for pair in both}
+        different = {pair: value for pair, value in values.items() if _differ(*value)}
+        for (new, old), value in different.items():
+            alike = all(other == value for other in values.values())
+            changed[key if alike else f"{key} (group {new}{'' if new == old else f', was {old}'})"] = value
+    return changed
+
+
+def _differ(old: Any, new: Any) -> bool:
+    if type(old) is float and type(new) is float:
+        return not math.isclose(old, new, rel_tol=1e-9)
+    return bool(old != new)

@@ -1,0 +1,270 @@
+"""A user's `source`, opened on the ranks that can, and described to those that can't.
+
+One rank parses each copy of it. Where there are several, they are compared, since two hosts may hold different files
+under one name. If all ranks have it, each reads its own slices. If some don't, or the slices would be too small, a few
+ranks read a stretch each, for all.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.errors import CheckpointError
+from zeroload.core.runs import Placement
+from zeroload.formats import detect, nested, plain
+from zeroload.formats.training import Training
+from zeroload.models.deepspeed import engines, partitions
+from zeroload.models.model import LiveModel
+from zeroload.models.state import ModelState
+from zeroload.models.transformers import adapters
+from zeroload.models.transformers.adapter_configs import Settings, settings_of
+from zeroload.ops.call import Call
+from zeroload.ops.open import Checkpoint
+from zeroload.ops.sources import downloads, fingerprints, headers
+from zeroload.ops.sources.headers import ABSENT, CONTENTS, FAILED, UNREAD, Finding
+from zeroload.ops.sources.scattering import ScatteredTag
+from zeroload.ranks import background
+from zeroload.ranks.group import name_ranks
+from zeroload.storage import local
+from zeroload.storage.folder import ALL_POINTS, TRAINER_STATE_NAME
+from zeroload.transfer import choosing, plan
+from zeroload.transfer.ends import Memory, Source, Stored
+from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor
+
+# More kinds of finding. A name is a path that is absent, and may be a Hub id.
+_MODEL, _NONE, _EMPTY, _NAME = "model", "none", "empty", "name"
+
+
+@dataclass
+class Opened:
+    """One source, alike on every rank."""
+
+    label: str
+    values: dict[str, Any]
+    """A `Source` for each tensor, one for all the names of a tie; plain data for extra state."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    versions: dict[str, int] = field(default_factory=dict)
+    unhooked: set[str] = field(default_factory=set)
+    training: Training[Source] | None = None
+    """Only where it was asked for."""
+    exchanged_because: str | None = None
+    config_dirs: list[Path] = field(default_factory=list)
+    """The folders with its configs, on the ranks that read it."""
+    adapter_configs: dict[str, Settings] = field(default_factory=dict)
+    """By name, if it is a live PEFT model."""
+
+
+class _Wanted(NamedTuple):
+    key: str | None
+    tag: str | None
+    training: bool
+    step: str
+    """How messages and meetings name this source."""
+
+
+def open_sources(call: Call, source: object, key: str | None, tag: str | None, training: bool = False) -> list[Opened]:
+    parts = list(source) if isinstance(source, list | tuple) else [source]
+    if not parts:
+        raise ValueError("source is an empty list")
+    return [
+        _open(call, part, _Wanted(key, tag, training, f"source {at + 1} of {len(parts)}"))
+        for at, part in enumerate(parts)
+    ]
+
+
+def _open(call: Call, source: Any, wanted: _Wanted) -> Opened:
+    group, step = call.group, wanted.step
+    if isinstance(source, str | os.PathLike):
+        background.wait_for_pending_save(source)
+    mine, path = _look(call, source, wanted)
+    mine, outcome = headers.survey(group, step, mine, path, wanted, functools.partial(_read, call, path, wanted))
+    found, note, catalog, training, problem = outcome.ranks, mine.kind, mine.catalog, mine.training, mine.problem
+    if catalog and path:
+        call.cleanup.callback(catalog.close)
+
+    # With `save_on_each_node`, the other hosts have a Trainer's checkpoint without its weights.
+    if FAILED in found and not (
+        CONTENTS in found and group.rendezvous("comparing", note != FAILED or _is_bare(path), all)
+    ):
+        files = call.cleanup.enter_context(closing(local.Files()))
+        scattered = ScatteredTag.find(group, path, wanted.tag, files)
+        if not scattered:
+            if problem and note == FAILED:
+                raise problem
+            group.rendezvous(f"failing to open {step}")
+        # A weights file wins over the checkpoint beside it, here as anywhere.
+        elif not group.rendezvous("choosing", catalog is not None and catalog.facts.get("writer") != "DeepSpeed", any):
+            return _open_scattered(call, scattered, wanted)
+    if _MODEL in found:
+        if len(found[_MODEL]) == group.size:
+            return _open_model(call, source)
+        return _open(call, engines.unwrap(source)[0].state_dict() if note == _MODEL else source, wanted)
+    if CONTENTS not in found:
+        if _NAME in found:
+            return _open(call, downloads.download(group, source if note == _NAME else None) or source, wanted)
+        if ABSENT in found:
+            raise group.share(f"missing {step}", problem, found[ABSENT][0])
+        if _EMPTY in found:
+            return Opened("the mapping", {})
+        raise ValueError("source is None on every rank; at least one must have the weights")
+
+    if not outcome.is_one:
+        fingerprints.require_alike(group, catalog, training, step)
+    having = set(found[CONTENTS])
+    without = [rank for rank in group.ranks if rank not in having]
+    if not without and call.method != "exchange" and not outcome.advice:
+        assert catalog
+        return _describe(call, catalog, training, lambda stored: _readable(stored, call.mover.everyone))
+    if problem and call.method == "direct":
+        raise CheckpointError(f"{problem} method='direct' needs it on every rank; 'auto' has others send it.")
+    readers = plan.workers([rank for rank in ranks if rank in having] for ranks in group.hosts())
+    own = None
+    if catalog and (group.rank in readers or not without):
+        places = _share_out(catalog, training, readers)
+        own = _describe(call, catalog, training, lambda stored: _readable(stored, places[stored]))
+    if own and not without:
+        return replace(own, exchanged_because=outcome.advice or "as asked")
+    outline = replace(_mapped(own, _outline), config_dirs=[]) if own and group.rank == readers[0] else None
+    outline = group.share(f"describing {step}", outline, readers[0])
+    opened = own or outline
+    opened.exchanged_because = f"{name_ranks(without)} did not have {opened.label}"
+    return opened
+
+
+def _is_bare(path: Path | None) -> bool:
+    names = local.list_folder(path) if path and local.is_folder(path) else set()
+    has_weights = any(name in (*ALL_POINTS, "latest") or name.startswith("global_step") for name in names)
+    return TRAINER_STATE_NAME in names and not has_weights
+
+
+def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Opened:
+    own = None
+    if call.group.rank == tag.describer:
+        catalog = tag.read(wanted.key)
+        if call.method == "direct":
+            raise CheckpointError(
+                f"{catalog.label} is spread over hosts, so method='direct' can't read it. Use 'auto'."
+            )
+        training = catalog.training() if wanted.training and catalog.training else None
+        own = _describe(call, catalog, training, tag.locate)
+    tag.answer()
+    outline = own and replace(_mapped(own, _outline), config_dirs=[])
+    outline = call.group.share(f"describing {wanted.step}", outline, tag.describer)
+    opened = _mapped(own or outline, tag.readable)
+    opened.exchanged_because = f"the files of {opened.label} are spread over hosts"
+    return opened
+
+
+def _look(call: Call, source: object, wanted: _Wanted) -> tuple[Finding, Path | None]:
+    """All that can be told without reading a header, and the path if there is one to read."""
+    if source is None or isinstance(source, nn.Module):
+        return Finding(_NONE if source is None else _MODEL), None
+    is_open = isinstance(source, Checkpoint)
+    if isinstance(source, Mapping) and (wanted.tag is not None or (is_open and wanted.key is not None)):
+        raise ValueError("tag and key are for sources that are yet to be opened. Give them to zeroload.open instead.")
+    try:
+        if isinstance(source, Checkpoint):
+            catalog = source._catalog
+            return _found(call, catalog, catalog.training() if wanted.training and catalog.training else None), None
+        if isinstance(source, Mapping):
+            if not source:  # `state_dict(rank=0)` gives {} on the other ranks.
+                return Finding(_EMPTY), None
+            return Finding(CONTENTS, nested.catalog_of("the mapping", source, wanted.key, as_stored)), None
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(
+                "source must be a path, a URL, a Hub id, a mapping of tensors, a model, a Checkpoint or a list of "
+                f"these, not {type(source).__name__}"
+            )
+        if path := local.find(source):
+            return Finding(UNREAD), path
+        return Finding(_NAME if isinstance(source, str) else ABSENT, problem=local.not_found(source)), None
+    except CheckpointError as error:
+        return Finding(FAILED, problem=error), None
+
+
+def _read(call: Call, path: Path | None, wanted: _Wanted) -> Finding:
+    assert path
+    if wanted.training:
+        return _found(call, *detect.read_run(path, wanted.tag))
+    return _found(call, detect.read(path, key=wanted.key, tag=wanted.tag), None)
+
+
+def _found(call: Call, catalog: Catalog, training: Training[StoredTensor] | None) -> Finding:
+    advice = None
+    if catalog.files and call.method == "auto":
+        advice = choosing.why_exchange(
+            call.group.size,
+            len(catalog.tensors),
+            (stored.nbytes for stored in catalog.tensors.values()),
+            partitioned=any(partitions.is_partitioned(tensor.tensor) for tensor in call.model.tensors),
+            remote=catalog.files.is_remote,
+            saved_in_slices=(catalog.facts.get("format"), catalog.facts.get("stage")) == ("DeepSpeed", 3),
+        )
+    return Finding(CONTENTS, catalog, training, advice=advice)
+
+
+def _open_model(call: Call, source: Any) -> Opened:
+    model = LiveModel(source, call.group.process_group, need_masters=False)
+    call.mover.watch(model.memories())
+    export = ModelState(model, call.mover, keep_computed=True)
+    values = {name: tensor.source for tensor in export.tensors for name in tensor.names}
+    values.update({name: plain.thaw(value, as_tensor) for name, value in export.extra_state.items()})
+    label = f"the source model ({type(model.module).__name__})"
+    configs: dict[str, Settings] = {name: settings_of(one) for name, one in adapters.configs(model.module).items()}
+    return Opened(label, values | export.not_plain, versions=export.versions, adapter_configs=configs)
+
+
+def _outline(source: Source) -> Source:
+    return source.outline()
+
+
+def _mapped(opened: Opened, function: Callable[[Source], Source]) -> Opened:
+    """With each tensor replaced. Ties stay ties."""
+    once = functools.cache(function)
+    values = {name: once(value) if isinstance(value, Source) else value for name, value in opened.values.items()}
+    return replace(opened, values=values, training=opened.training and opened.training.mapped(once))
+
+
+def _share_out(
+    catalog: Catalog, training: Training[StoredTensor] | None, readers: Sequence[int]
+) -> dict[StoredTensor, Placement]:
+    """Each reader gets a stretch of the weights, and one of each role of the training state."""
+    places: dict[StoredTensor, Placement] = {}
+    for named in (catalog.tensors, *(training.tensors.values() if training else ())):
+        tensors = list(dict.fromkeys(named.values()))
+        ranks = plan.share_out([stored.nbytes for stored in tensors], readers)
+        places.update(zip(tensors, map(Placement.on, ranks), strict=True))
+    return places
+
+
+def _readable(stored: StoredTensor, placement: Placement) -> Source:
+    return Memory.of(stored.tensor, placement) if isinstance(stored, MemoryTensor) else Stored(stored, placement)
+
+
+def _describe(
+    call: Call, catalog: Catalog, training: Training[StoredTensor] | None, source: Callable[[StoredTensor], Source]
+) -> Opened:
+    call.mover.watch(stored.tensor for stored in catalog.tensors.values() if isinstance(stored, MemoryTensor))
+    sources = {stored: source(stored) for stored in dict.fromkeys(catalog.tensors.values())}
+    values: dict[str, Any] = {name: sources[stored] for name, stored in catalog.tensors.items()}
+    values.update({name: plain.thaw(value, as_tensor) for name, value in catalog.extra_state.items()})
+    return Opened(
+        catalog.label,
+        values,
+        catalog.unreadable,
+        catalog.notes,
+        catalog.versions,
+        catalog.unhooked,
+        training.mapped(source) if training else None,
+        config_dirs=catalog.config_dirs,
+    )

@@ -1,0 +1,1 @@
+"""The training state that a resumable save writes and `resume` restores."""

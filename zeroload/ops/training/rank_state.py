@@ -1,0 +1,153 @@
+"""What each rank has for itself: random generators, buffers and extra state.
+
+The weights hold rank 0's buffers and extra state. Those that differ between ranks also go into the training state, with
+a row for each rank.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Collection, Container, Mapping
+from typing import Any
+
+import torch
+
+from zeroload.core import dtypes
+from zeroload.core.errors import UnsupportedError, shorten
+from zeroload.core.names import Selection
+from zeroload.core.reports import ResumeReport
+from zeroload.core.runs import Placement, Ranks, Run
+from zeroload.formats import plain, rows
+from zeroload.formats.training import BY_RANK, RANDOM, Training
+from zeroload.models import randomness
+from zeroload.ops.call import Call
+from zeroload.transfer import derived, device, plan
+from zeroload.transfer.comparing import same_values
+from zeroload.transfer.ends import Memory, Source
+from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor
+from zeroload.transfer.plan import Move
+from zeroload.transfer.tensors import LiveTensor, Piece
+
+
+def describe(
+    call: Call, where: torch.device, names: Mapping[str, str], left_out: Container[LiveTensor]
+) -> dict[str, dict[str, Source]]:
+    """Collective. The tensors by role. `names` maps the model's names that are saved to those that are written."""
+    group, model = call.group, call.model
+    buffers = [tensor for tensor in _buffers(call) if tensor not in left_out and names.keys() & tensor.names]
+    owners = model.with_extra_state("get_extra_state")
+    extra = {name: _encoded(name, module.get_extra_state()) for name, module in owners.items() if name in names}
+    signs = {name: (len(row), zlib.crc32(row)) for name, row in extra.items()}
+    signs |= {t.names[0]: (0, rows.checksum(MemoryTensor(shard.tensor))) for t, shard in model.held(buffers)}
+    differing = group.rendezvous("comparing the ranks' buffers", signs, _differing) if buffers or extra else {}
+
+    generators = randomness.generators(where)
+    random: dict[str, Source] = {name: _rows(call, group.ranks, one.shape, one) for name, one in generators.items()}
+    by_rank: dict[str, Source] = {}
+    for tensor in (tensor for tensor in buffers if tensor.names[0] in differing):
+        written = (names[name] for name in tensor.names if name in names)
+        by_rank |= dict.fromkeys(written, _rows(call, _holders(tensor), tensor.shape, tensor.tensor))
+    for name in (name for name in extra if name in differing):
+        row = torch.frombuffer(bytearray(extra[name].ljust(differing[name])), dtype=torch.uint8)
+        by_rank[names[name]] = _rows(call, group.ranks, row.shape, row)
+    return {BY_RANK: by_rank, RANDOM: random}
+
+
+def restore(
+    call: Call,
+    where: torch.device,
+    training: Training[Source],
+    selection: Selection,
+    loaded: Collection[LiveTensor],
+    report: ResumeReport,
+) -> None:
+    """Collective, after the weights are loaded."""
+    by_rank = {name: source for name, source in training.tensors.get(BY_RANK, {}).items() if name in selection}
+    buffers = {name: t for t in _buffers(call) if t in loaded for name in t.names if name in by_rank}
+    owners = {name: one for name, one in call.model.with_extra_state("set_extra_state").items() if name in by_rank}
+    counts = {name: len(_holders(tensor)) for name, tensor in buffers.items()} | dict.fromkeys(owners, call.group.size)
+    same_ranks = training.record.settings.get("world_size") == call.group.size
+    own = {name: by_rank[name] for name, count in counts.items() if same_ranks and by_rank[name].shape[:1] == (count,)}
+    wanted = [(name, tensor, own[name]) for name, tensor in buffers.items() if name in own]
+    for batch in plan.batches(wanted, lambda one: one[2].nbytes // one[2].shape[0], plan.BATCH_BYTES):
+        _restore_buffers(call, batch)
+    for name, row in _own_rows(call, {name: own[name] for name in owners if name in own}).items():
+        owners[name].set_extra_state(plain.thaw(rows.decode(row.numpy().tobytes()), as_tensor))
+    if shared := [name for name in counts if name not in own]:
+        report.notes.append(f"The number of ranks has changed, so all have rank 0's {shorten(shared)}.")
+
+    saved = training.tensors.get(RANDOM, {})
+    fitting = {
+        name: saved[name]
+        for name, state in randomness.generators(where).items()
+        if name in saved
+        and (saved[name].shape, saved[name].dtype) == ((call.group.size, len(state)), dtypes.from_torch(state.dtype))
+    }
+    randomness.restore(_own_rows(call, fitting), where)
+    if not fitting:
+        why = "the number of ranks has changed" if saved else "the checkpoint has none"
+        report.notes.append(f"The random state was not restored: {why}.")
+
+
+def _restore_buffers(call: Call, batch: list[tuple[str, LiveTensor, Source]]) -> None:
+    moves, read = [], []
+    for name, tensor, source in batch:
+        first, own, holders = _new_row(source), _new_row(source), _holders(tensor)
+        run = Run(0, first.numel())
+        piece = Piece(Placement(holders), run if call.group.rank in holders else Run(0, 0), first)
+        moves.append(Move(name, source, Memory(source.shape, [piece]), run))
+        moves.append(Move(name, source, _rows(call, holders, own.shape, own), source.whole))
+        read += [(name, first, own)] if call.group.rank in holders else []
+    derived.carry_out(call.mover, moves, call.mover.move)
+    call.mover.synchronize()
+    for name, first, own in read:
+        key = name.rpartition(".")[2]
+        buffer = call.model.modules[name.removesuffix(key)].get_buffer(key)  # A load hook may have replaced it.
+        # A buffer that was edited in the weights' file is no longer rank 0's, and then it wins.
+        if buffer.shape == own.shape and same_values(buffer.cpu(), first.to(buffer.dtype)):
+            buffer.detach().copy_(own)
+
+
+def _buffers(call: Call) -> list[LiveTensor]:
+    return [t for t in call.model.tensors if not t.is_parameter and t.sole_shard and math.prod(t.shape)]
+
+
+def _holders(buffer: LiveTensor) -> Ranks:
+    return buffer.shards[0].weight.placement.ranks
+
+
+def _rows(call: Call, ranks: Ranks, shape: tuple[int, ...], own: torch.Tensor) -> Memory:
+    """The tensor that has a row of this shape for each of `ranks`."""
+    placement, numel = Placement(ranks, math.prod(shape)), len(ranks) * math.prod(shape)
+    return Memory((len(ranks), *shape), [Piece(placement, placement.held_by(call.group.rank, Run(0, numel)), own)])
+
+
+def _new_row(source: Source) -> torch.Tensor:
+    return torch.empty(source.shape[1:], dtype=dtypes.to_torch(source.dtype), device=device.CPU)
+
+
+def _own_rows(call: Call, sources: Mapping[str, Source]) -> dict[str, torch.Tensor]:
+    own = {name: _new_row(source) for name, source in sources.items()}
+    targets = {name: _rows(call, call.group.ranks, row.shape, row) for name, row in own.items()}
+    call.mover.move([Move(name, source, targets[name], source.whole) for name, source in sources.items()])
+    return own
+
+
+def _encoded(name: str, value: Any) -> bytes:
+    try:
+        return rows.encode(plain.freeze(value, as_stored))
+    except plain.NotPlain as error:
+        raise UnsupportedError(
+            f"{name} can't be saved: it {error}. Have get_extra_state return numbers, text, lists, dicts, arrays and "
+            "tensors, or leave it out with exclude=."
+        ) from None
+
+
+def _differing(notes: list[dict[str, tuple[int, int]]]) -> dict[str, int]:
+    """The names that have several values, each with the length of the longest."""
+    signs: dict[str, set[tuple[int, int]]] = {}
+    for note in notes:
+        for name, sign in note.items():
+            signs.setdefault(name, set()).add(sign)
+    return {name: max(found)[0] for name, found in signs.items() if len(found) > 1}

@@ -1,0 +1,1 @@
+"""The ranks of a call: how they meet, agree and fail together."""
