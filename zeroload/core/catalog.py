@@ -1,19 +1,47 @@
-"""Stored tensors: a shape, a dtype, and a way to fill any run of elements into a buffer."""
+"""A checkpoint, described without reading its weights: stored tensors, and the catalog that names them."""
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, NamedTuple, Protocol
+
+from typing_extensions import TypeVar
 
 from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.names import rekeyed
+from zeroload.core.runs import Run
+from zeroload.core.training import Training
 
-if TYPE_CHECKING:
-    from zeroload.formats.training import Training
-    from zeroload.storage.local import Files, Readable
+
+class Readable(Protocol):
+    def read_into(self, position: int, into: memoryview) -> None:
+        """Fill `into` with the bytes from `position` on, or raise `CheckpointError`."""
+
+
+class Extent(NamedTuple):
+    file: Readable
+    position: int
+    nbytes: int
+
+
+class OpenFiles(Protocol):
+    """The files that a checkpoint is read from."""
+
+    @property
+    def is_remote(self) -> bool: ...
+
+    def versions(self) -> object:
+        """Equal for two processes only if they have opened the very same files."""
+
+    def require_current(self) -> None:
+        """Raise `CheckpointError` if a file has been replaced since it was opened."""
+
+    def close(self) -> None: ...
 
 
 class StoredTensor(ABC):
@@ -40,9 +68,31 @@ class StoredTensor(ABC):
         self.read(offset, memoryview(data))
         return data
 
-    def remote_place(self, offset: int) -> tuple[Readable, int] | None:
-        """The object and the position of an element, if it and those after it lie in an object store as they are."""
+    def extents(self, run: Run) -> list[Extent] | None:
+        """Where the bytes of a run lie, in order. None if they are strided, compressed or computed."""
         return None
+
+
+class Concatenated(StoredTensor):
+    """Runs of other tensors, end to end."""
+
+    @abstractmethod
+    def spans(self, run: Run) -> Iterator[tuple[StoredTensor, Run]]:
+        """Where the elements of a run come from, in order."""
+
+    def read(self, offset: int, into: memoryview) -> None:
+        itemsize = ITEMSIZE[self.dtype]
+        for tensor, run in self.spans(Run(offset, len(into) // itemsize)):
+            tensor.read(run.offset, into[: run.length * itemsize])
+            into = into[run.length * itemsize :]
+
+    def extents(self, run: Run) -> list[Extent] | None:
+        found: list[Extent] = []
+        for tensor, span in self.spans(run):
+            if (extents := tensor.extents(span)) is None:
+                return None
+            found += extents
+        return found
 
 
 class BytesTensor(StoredTensor):
@@ -59,13 +109,26 @@ class BytesTensor(StoredTensor):
         into[:] = memoryview(self.data)[start : start + len(into)]
 
 
+T = TypeVar("T", default=StoredTensor)
+U = TypeVar("U")
+
+
+# Unlike lambdas, these two pickle.
+def _nothing() -> None:
+    pass
+
+
+def _itself(value: U) -> U:
+    return value
+
+
 @dataclass
-class Catalog:
-    """What one source holds, described without reading its weights."""
+class Catalog(Generic[T]):
+    """What one source holds, by name. Its tensors are stored ones, until a call says which ranks read them."""
 
     label: str
     """How messages name the source: its path, mostly."""
-    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    tensors: dict[str, T] = field(default_factory=dict)
     """In the source's order. Names that the source ties share one object."""
     extra_state: dict[str, Any] = field(default_factory=dict)
     """Modules' `_extra_state` entries that are plain data but not a bare tensor. Tensors inside are `BytesTensor`s."""
@@ -73,8 +136,8 @@ class Catalog:
     """Names that the source lists but can't give, each with the reason."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about how it was read."""
-    close: Callable[[], None] = lambda: None
-    files: Files | None = None
+    close: Callable[[], None] = _nothing
+    files: OpenFiles | None = None
     """Those that it is read from, if any."""
     facts: dict[str, Any] = field(default_factory=dict)
     """What `inspect` says of it: its format, and what wrote it."""
@@ -86,16 +149,44 @@ class Catalog:
     """By module name, as in a state dict's `_metadata`."""
     unhooked: set[str] = field(default_factory=set)
     """Names whose values are the parameters' own, and not what the modules' state-dict hooks make of them."""
-    training: Callable[[], Training[StoredTensor]] | None = None
+    training: Callable[[], Training[T]] | None = None
     """Describes the optimizer's state and the run's progress, if there are any."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Other tools' entries in a safetensors header."""
     config_dirs: list[Path] = field(default_factory=list)
     """The folders whose config and tokenizer files belong to these weights. Later ones win."""
 
-    def ties(self) -> dict[StoredTensor, list[str]]:
+    adapter_configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By the adapter's name, if the source is a live PEFT model."""
+
+    @property
+    def names(self) -> list[str]:
+        """All that it lists, readable or not."""
+        return [*self.tensors, *self.extra_state, *self.unreadable]
+
+    def renamed(self, names: Mapping[str, str]) -> Catalog[T]:
+        """What has no new name is dropped. The training state keeps its names."""
+        return replace(
+            self,
+            tensors=rekeyed(self.tensors, names),
+            extra_state=rekeyed(self.extra_state, names),
+            unreadable=rekeyed(self.unreadable, names),
+            unhooked={names[name] for name in self.unhooked if name in names},
+            versions=renamed_modules(self.versions, names),
+        )
+
+    def mapped(self, function: Callable[[T], U], training: Training[T] | None) -> Catalog[U]:
+        """With each tensor replaced, and with this training state. Ties stay ties, and the files stay this one's."""
+        once = functools.cache(function)
+        result: Any = replace(self, close=_nothing, files=None, checks=[], training=None)
+        result.tensors = {name: once(tensor) for name, tensor in self.tensors.items()}
+        if training:
+            result.training = functools.partial(_itself, training.mapped(once))
+        return result
+
+    def ties(self) -> dict[T, list[str]]:
         """Each distinct tensor, with all its names."""
-        names: dict[StoredTensor, list[str]] = {}
+        names: dict[T, list[str]] = {}
         for name, tensor in self.tensors.items():
             names.setdefault(tensor, []).append(name)
         return names
@@ -104,7 +195,7 @@ class Catalog:
         """Whether it holds a PEFT adapter's tensors, alone or with others."""
         return "adapter" in self.facts or any(".lora_A." in name for name in self.tensors)
 
-    def hollow(self) -> list[str]:
+    def hollow(self: Catalog[StoredTensor]) -> list[str]:
         """The names that look like ZeRO-3's placeholders. Only a model could say for sure: some tensors are empty."""
         if self.facts.get("writer") in ("zeroload", "DeepSpeed"):  # These say which of their tensors are real.
             return []

@@ -9,9 +9,10 @@ from typing import NoReturn
 
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError, shorten
+from zeroload.core.training import MASTERS, Training
 from zeroload.formats import safetensors_file
 from zeroload.formats.refined import refined
-from zeroload.formats.training import MASTERS, RECORD_NAME, Training, decode
+from zeroload.formats.training import RECORD_NAME, decode
 from zeroload.storage.local import Files, SourceError, exists, is_folder
 
 

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from zeroload.core.catalog import StoredTensor
+from zeroload.core.catalog import Extent, StoredTensor
 from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.runs import Run, boxes
 
@@ -62,6 +62,18 @@ class Assembled(StoredTensor):
                 continue
             for part in run.chunks(_BUFFER_BYTES // itemsize):
                 self._spread(block, part, into[(part.offset - offset) * itemsize : (part.stop - offset) * itemsize])
+
+    def extents(self, run: Run) -> list[Extent] | None:
+        if self.is_strided:
+            return None
+        found: list[Extent] = []
+        for index in range(bisect.bisect_right(self._reaches, run.offset), bisect.bisect_left(self._starts, run.stop)):
+            tensor = self._blocks[index].tensor
+            held = Run(run.offset - self._starts[index], run.length).overlap(Run(0, tensor.numel))
+            if (extents := tensor.extents(held)) is None:
+                return None
+            found += extents
+        return found
 
     def _spread(self, block: Block, run: Run, into: memoryview) -> None:
         """Write the elements of `run` that the block holds, and leave the rest."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError, shorten
+from zeroload.core.training import Training
 from zeroload.formats import attaching, exports, safetensors_file, survey, tags
 from zeroload.formats.deepspeed import checkpoint as zero
 from zeroload.formats.deepspeed import files as zero_files
@@ -17,7 +18,6 @@ from zeroload.formats.deepspeed.states import is_model_state
 from zeroload.formats.deepspeed.training import training_of
 from zeroload.formats.sniffing import kind_of
 from zeroload.formats.torch import distributed, torch_file
-from zeroload.formats.training import Training
 from zeroload.storage import folder as folders
 from zeroload.storage.folder import DRAFT_PREFIX, SHARD
 from zeroload.storage.local import File, Files, SourceError, exists, for_each, is_folder, list_folder, not_found

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from zeroload.core import limits
 from zeroload.core.dtypes import FLOAT8, FLOATS, ITEMSIZE
 from zeroload.core.errors import UnsupportedError, shorten
+from zeroload.core.training import Training
 from zeroload.formats import plain, safetensors_file, training
 from zeroload.formats.frame import Entry, Extras, Frame
 from zeroload.formats.torch import torch_frame
-from zeroload.formats.training import Training
 from zeroload.storage.folder import ADAPTER_NAME, INDEX_SUFFIX, STATE_PREFIX, WEIGHTS_NAME, format_of, shard_name
 from zeroload.storage.urls import locate
 

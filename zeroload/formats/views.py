@@ -11,10 +11,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from zeroload.core.catalog import StoredTensor
+from zeroload.core.catalog import Extent, Readable, StoredTensor
 from zeroload.core.dtypes import FLOATS, ITEMSIZE
 from zeroload.core.runs import Run, boxes
-from zeroload.storage.local import Readable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -73,10 +72,15 @@ class View(StoredTensor):
             first = self.offset + sum(edge.start * stride for edge, stride in zip(box, self.strides, strict=True))
             self._fill(part.reshape(sizes), first, self.strides)
 
-    def remote_place(self, offset: int) -> tuple[Readable, int] | None:
-        if self.strides is None and getattr(self.storage.source, "is_remote", False):
-            return self.storage.source, self.storage.start + (self.offset + offset) * ITEMSIZE[self.dtype]
-        return None
+    def extents(self, run: Run) -> list[Extent] | None:
+        if self.strides is not None or not self.reads_ahead:
+            return None
+        itemsize = ITEMSIZE[self.dtype]
+        return [
+            Extent(
+                self.storage.source, self.storage.start + (self.offset + run.offset) * itemsize, run.length * itemsize
+            )
+        ]
 
     def _read_storage(self, element: int, into: memoryview) -> None:
         self.storage.source.read_into(self.storage.start + element * ITEMSIZE[self.dtype], into)

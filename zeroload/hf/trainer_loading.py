@@ -12,7 +12,7 @@ from transformers import trainer as stock
 
 import zeroload
 from zeroload.core.errors import CheckpointError
-from zeroload.hf.trainer_saving import RUN_FOLDER, adapter_folders, follows_a_metric, schedule_in_engine, group_of
+from zeroload.hf.trainer_saving import RUN_FOLDER, adapter_folders, follows_a_metric, group_of, schedule_in_engine
 from zeroload.models.transformers import adapters
 from zeroload.ops.fallback import is_supported
 from zeroload.ops.training.positional import with_optimizer

@@ -20,10 +20,10 @@ from zeroload.core.names import Patterns, Rename, Selection
 from zeroload.core.progress import Progress
 from zeroload.core.reports import SaveReport
 from zeroload.core.runs import Run
-from zeroload.formats import finite, side_files, survey, training
+from zeroload.core.training import MASTERS, Training, masters_of
+from zeroload.formats import finite, side_files, survey
 from zeroload.formats import layout as layouts
 from zeroload.formats.destination import Destination
-from zeroload.formats.training import Training
 from zeroload.formats.uploading import Uploader
 from zeroload.formats.writing import Writer, seal
 from zeroload.ops import open
@@ -146,7 +146,7 @@ def _training(
         )
     state = state.renamed({name: name for name in state.parameter_names() if name in selection})
     written = {name: entry.dtype for entry in entries for name in entry.names}
-    state.tensors[training.MASTERS] = training.masters_of(catalog.tensors, written)
+    state.tensors[MASTERS] = masters_of(catalog.tensors, written)
     return state
 
 

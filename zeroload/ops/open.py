@@ -11,8 +11,8 @@ from typing import Any
 from zeroload.core.catalog import Catalog, StoredTensor, renamed_modules
 from zeroload.core.errors import shorten
 from zeroload.core.names import Rename, new_names, rekeyed
+from zeroload.core.training import Training
 from zeroload.formats import detect, nested, plain
-from zeroload.formats.training import Training
 from zeroload.storage import hub, local
 from zeroload.storage.urls import as_url, locate
 

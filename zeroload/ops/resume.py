@@ -14,8 +14,8 @@ from torch import nn
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection, new_names, resolve_prefixes
 from zeroload.core.reports import ResumeReport, list_changes
+from zeroload.core.training import Record, Training
 from zeroload.formats import plain
-from zeroload.formats.training import Record, Training
 from zeroload.models.deepspeed.training import LiveTraining
 from zeroload.models.transformers import models as hf
 from zeroload.models.transformers.views import Inbound

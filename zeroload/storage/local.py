@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError
 from zeroload.storage.positioned import read_at
@@ -100,11 +100,6 @@ def _kind(url: Url) -> str | None:
         return url.kind()
     except OSError as error:
         raise cannot_read(url, error) from error
-
-
-class Readable(Protocol):
-    def read_into(self, position: int, into: memoryview) -> None:
-        """Fill `into` with the bytes from `position` on, or raise `CheckpointError`."""
 
 
 class Description(NamedTuple):

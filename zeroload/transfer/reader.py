@@ -25,10 +25,9 @@ from typing import NamedTuple
 import torch
 
 from zeroload.core import dtypes
-from zeroload.core.catalog import StoredTensor
+from zeroload.core.catalog import Readable, StoredTensor
 from zeroload.core.runs import Run
 from zeroload.storage import positioned
-from zeroload.storage.local import Readable
 from zeroload.transfer import device, staging
 from zeroload.transfer.plan import aligned
 
@@ -133,7 +132,8 @@ class Reader:
             self._finish_oldest()
 
     def _job_for(self, stored: StoredTensor, offset: int, nbytes: int) -> _Job:
-        remote, job = stored.remote_place(offset), self._open
+        extents, job = stored.extents(Run(offset, nbytes // dtypes.ITEMSIZE[stored.dtype])) or [], self._open
+        remote = extents[0][:2] if len(extents) == 1 and getattr(extents[0].file, "is_remote", False) else None
         if job.reads and (job.remote != remote or job.nbytes + nbytes > staging.CHUNK_BYTES):
             self.cut()
             job = self._open

@@ -10,11 +10,12 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from zeroload.core.catalog import StoredTensor
+from zeroload.core.catalog import Concatenated, StoredTensor
 from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.runs import Placement, Run
 from zeroload.formats.views import Storage, View
 
 Shapes = dict[str, tuple[int, ...]]
@@ -43,46 +44,43 @@ class Place(NamedTuple):
         return self._replace(skipped=self.skipped + offset, shape=shape)
 
 
-class Group:
+class Group(Concatenated):
     """One flat group's parts, in order. It reads as their join."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
-        self.dtype = parts[0].tensor.dtype
         self.starts = [0, *itertools.accumulate(part.tensor.numel for part in parts)]
-        self.numel = self.starts[-1]
-        self.storage = Storage(self, 0, self.numel * ITEMSIZE[self.dtype])
+        super().__init__((self.starts[-1],), parts[0].tensor.dtype)
+        self.storage = Storage(self, 0, self.nbytes)
+
+    def spans(self, run: Run) -> Iterator[tuple[StoredTensor, Run]]:
+        for index in range(bisect.bisect_right(self.starts, run.offset) - 1, bisect.bisect_left(self.starts, run.stop)):
+            part = self.parts[index].tensor
+            if (held := Run(run.offset - self.starts[index], run.length).overlap(Run(0, part.numel))).length:
+                yield part, held
 
     def read_into(self, position: int, into: memoryview) -> None:
-        itemsize = ITEMSIZE[self.dtype]
-        offset = position // itemsize
-        while len(into):
-            index = bisect.bisect_right(self.starts, offset) - 1
-            count = min(len(into) // itemsize, self.starts[index + 1] - offset)
-            self.parts[index].tensor.read(offset - self.starts[index], into[: count * itemsize])
-            offset, into = offset + count, into[count * itemsize :]
+        self.read(position // ITEMSIZE[self.dtype], into)
 
     def tensor(self, place: Place) -> StoredTensor:
-        if place.share is None:
+        if place.share is None and place.strides:
             return View(self.storage, place.shape, self.dtype, place.start, place.strides)
-        shares = _Shares(self, place.start, place.share)
-        nbytes = (place.skipped + math.prod(place.shape)) * ITEMSIZE[self.dtype]
-        return View(Storage(shares, 0, nbytes), place.shape, self.dtype, place.skipped)
+        return _Placed(self, place)
 
 
-class _Shares(NamedTuple):
-    group: Group
-    start: int
-    share: int
+class _Placed(Concatenated):
+    def __init__(self, group: Group, place: Place) -> None:
+        super().__init__(place.shape, group.dtype)
+        self._group, self._place = group, place
 
-    def read_into(self, position: int, into: memoryview) -> None:
-        itemsize = ITEMSIZE[self.group.dtype]
-        offset = position // itemsize
-        while len(into):
-            index, inside = divmod(offset, self.share)
-            count = min(len(into) // itemsize, self.share - inside)
-            self.group.parts[index].tensor.read(self.start + inside, into[: count * itemsize])
-            offset, into = offset + count, into[count * itemsize :]
+    def spans(self, run: Run) -> Iterator[tuple[StoredTensor, Run]]:
+        place, parts = self._place, self._group.parts
+        if place.share is None:
+            yield self._group, Run(place.start + run.offset, run.length)
+            return
+        shares = Placement(range(len(parts)), place.share)
+        for index, held in shares.holders(Run(place.skipped + run.offset, run.length)):
+            yield parts[index].tensor, Run(place.start + held.offset - index * place.share, held.length)
 
 
 def named(places: Mapping[str, Place], groups: Sequence[Group]) -> dict[str, StoredTensor]:

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.training import Training, cohorts_of
 from zeroload.formats.blocks import Assembled, Block, Shape
 from zeroload.formats.deepspeed.flat import Group, Part, Place
-from zeroload.formats.training import Training, cohorts_of
 from zeroload.formats.views import is_row_major
 
 Tables = Sequence[Mapping[str, StoredTensor]]

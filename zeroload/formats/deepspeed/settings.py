@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from zeroload.core.training import simple_values
 from zeroload.formats.deepspeed.states import lookup, scalar
-from zeroload.formats.training import simple_values
 
 # What a scheduler keeps that is its position and not its shape.
 _POSITION = ("last_epoch", "last_batch_iteration", "T_cur", "T_i", "verbose")

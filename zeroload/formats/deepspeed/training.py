@@ -8,23 +8,13 @@ from zeroload.core import limits
 from zeroload.core.catalog import StoredTensor
 from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.core.names import resolve_prefixes
+from zeroload.core.training import ADAM, AGES_KEY, BY_RANK, MOMENT, Record, Scalars, Training, cohorts_of, simple_values
 from zeroload.formats import plain
 from zeroload.formats.deepspeed import joining, settings, states
 from zeroload.formats.deepspeed.by_rank import by_rank
 from zeroload.formats.deepspeed.masters import FlatMasters, UniversalMasters
 from zeroload.formats.deepspeed.states import lookup, scalar
 from zeroload.formats.torch import torch_file
-from zeroload.formats.training import (
-    ADAM,
-    AGES_KEY,
-    BY_RANK,
-    MOMENT,
-    Record,
-    Scalars,
-    Training,
-    cohorts_of,
-    simple_values,
-)
 from zeroload.storage.local import list_folder
 
 if TYPE_CHECKING:

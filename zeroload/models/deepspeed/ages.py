@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zeroload.core.runs import Run
-from zeroload.formats.training import AGES_KEY
+from zeroload.core.training import AGES_KEY
 from zeroload.models.deepspeed.optimizers import Buffer
 
 _ATTRIBUTE = "_zeroload_ages"

@@ -17,7 +17,7 @@ import torch
 
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.runs import Run
-from zeroload.formats.training import ADAM, Scalars, simple_values
+from zeroload.core.training import ADAM, Scalars, simple_values
 from zeroload.models.deepspeed import ages, nvme
 from zeroload.models.deepspeed.ages import Age, Stretch
 from zeroload.models.deepspeed.optimizers import Buffer

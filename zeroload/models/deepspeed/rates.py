@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from zeroload.core.training import Record
 from zeroload.formats.deepspeed import settings
-from zeroload.formats.training import Record
 
 Group = dict[str, Any]
 

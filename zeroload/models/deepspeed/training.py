@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zeroload.core.errors import UnsupportedError
+from zeroload.core.training import Record, StateGroup
 from zeroload.formats import plain
 from zeroload.formats.deepspeed import settings
-from zeroload.formats.training import Record, StateGroup
 from zeroload.models.deepspeed import engines, optimizer_state, rates, schedules
 from zeroload.models.deepspeed.optimizer_state import hyperparameters
 from zeroload.models.model import LiveModel

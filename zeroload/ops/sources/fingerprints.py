@@ -18,7 +18,7 @@ from zeroload.core import dtypes
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import RankError, shorten
 from zeroload.core.runs import Run
-from zeroload.formats.training import Training
+from zeroload.core.training import Training
 from zeroload.ranks.group import RankGroup, digest, name_ranks, ranks_by_value
 from zeroload.transfer.memory import MemoryTensor, flat_values
 

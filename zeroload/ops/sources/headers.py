@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError
-from zeroload.formats.training import Training
+from zeroload.core.training import Training
 from zeroload.ranks.group import RankGroup, digest, host_id, ranks_by_value
 from zeroload.storage import local
 from zeroload.storage.urls import Unpickler, as_url

@@ -20,8 +20,8 @@ from torch import nn
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError
 from zeroload.core.runs import Placement
+from zeroload.core.training import Training
 from zeroload.formats import detect, nested, plain
-from zeroload.formats.training import Training
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.model import LiveModel
 from zeroload.models.state import ModelState

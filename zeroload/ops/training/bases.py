@@ -16,7 +16,7 @@ from zeroload.core.errors import MismatchError, shorten
 from zeroload.core.names import Rename, Selection, new_names
 from zeroload.core.reports import ResumeReport
 from zeroload.core.runs import Placement, Run
-from zeroload.formats.training import SAMPLES, Training
+from zeroload.core.training import SAMPLES, Training
 from zeroload.models.hooks.standins import Computed
 from zeroload.models.state import ModelState
 from zeroload.models.transformers.views import Inbound

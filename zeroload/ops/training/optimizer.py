@@ -9,7 +9,7 @@ from functools import partial
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.reports import ResumeReport
 from zeroload.core.runs import Run
-from zeroload.formats.training import ADAM, Record, Scalars, StateGroup, Training
+from zeroload.core.training import ADAM, Record, Scalars, StateGroup, Training
 from zeroload.models.deepspeed import optimizer_state
 from zeroload.models.deepspeed.ages import Stretch
 from zeroload.models.deepspeed.training import LiveTraining

@@ -11,7 +11,7 @@ from torch import nn
 
 from zeroload.core.catalog import StoredTensor
 from zeroload.core.errors import MismatchError
-from zeroload.formats.training import ADAM, MOMENT, Record, Training, cohorts_of, simple_values, with_fused_counts
+from zeroload.core.training import ADAM, MOMENT, Record, Training, cohorts_of, simple_values, with_fused_counts
 from zeroload.models.deepspeed.partitions import full_shape
 from zeroload.ops.open import Checkpoint
 from zeroload.transfer.memory import MemoryTensor

@@ -18,8 +18,8 @@ from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.names import Selection
 from zeroload.core.reports import ResumeReport
 from zeroload.core.runs import Placement, Ranks, Run
+from zeroload.core.training import BY_RANK, RANDOM, Training
 from zeroload.formats import plain, rows
-from zeroload.formats.training import BY_RANK, RANDOM, Training
 from zeroload.models import randomness
 from zeroload.ops.call import Call
 from zeroload.transfer import derived, device, plan

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from zeroload.core.names import Rename, Selection, new_names
+from zeroload.core.training import MASTERS, MOMENT, SAMPLES, Scalars, Training, cohorts_of, masters_of
 from zeroload.formats import plain
-from zeroload.formats.training import MASTERS, MOMENT, SAMPLES, Scalars, Training, cohorts_of, masters_of
 from zeroload.models.deepspeed import optimizer_state
 from zeroload.models.deepspeed.training import LiveTraining
 from zeroload.models.hooks.saving import saved_names
