@@ -78,11 +78,12 @@ def test_a_run_with_an_export_in_it(writer, tmp_path):
     assert_taken(zeroload.resume)
     zeroload.save(engine, run)  # Of the same step, so they are one save.
     assert_taken(zeroload.load, zeroload.resume)
+    at_the_tag = training.progress(engine)
     engines.step(engine)
     zeroload.save(engine, run)
     assert_taken(zeroload.load)
-    with all_raise(CheckpointError, "newest save.*only weights.*picks one: step2"):
-        zeroload.resume(other, run, missing_ok=True)
+    assert "was saved after it" in " ".join(zeroload.resume(other, run, missing_ok=True).notes)
+    engines.assert_same(training.progress(other), at_the_tag)
     assert_taken(zeroload.load, source=shutil.copytree(run, tmp_path / f"copy{dist.get_rank()}"))
     engines.step(engine)
     if writer == "zeroload":
@@ -116,6 +117,21 @@ def test_weights_that_have_lost_their_training_state_are_said_to(how, tmp_path):
     path.rename(tmp_path / "final.safetensors") if how == "renamed" else save_file(weights(), path)
     with pytest.raises(CheckpointError, match="doesn't name the training state"):
         read_run(tmp_path)
+
+
+@pytest.mark.parametrize("then", ["copied", "the tag's weights removed", "the tag saved again", "the tag rewritten"])
+def test_an_export_stays_the_newer_until_the_tag_is_written_again(then, tmp_path):
+    convert(weights(1), tmp_path / "run", tag="s1")
+    convert(weights(2), tmp_path / "run")
+    run = shutil.copytree(tmp_path / "run", tmp_path / "copy", copy_function=shutil.copy)
+    if then == "the tag's weights removed":
+        (run / "s1/model.safetensors").unlink()
+    elif then != "copied":
+        (convert if "saved" in then else save_file)(weights(3), run / "s1/model.safetensors")
+        with pytest.raises(CheckpointError, match="two saves"):
+            zeroload.open(run)
+        return
+    assert_same(zeroload.open(run), weights(2))
 
 
 def test_an_export_that_differs_from_its_tag_where_no_sample_shows_it(tmp_path):

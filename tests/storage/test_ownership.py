@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import zeroload
@@ -195,14 +195,20 @@ def test_a_save_through_a_link_leaves_the_tag_alone(inside, tmp_path):
     refused(tmp_path, "remove the link", with_value(1), tag="best")
 
 
+def test_a_save_through_a_link_leaves_a_sibling_without_a_tag_alone(tmp_path):
+    convert(weights(), tmp_path / "step1")
+    (tmp_path / "best").symlink_to("step1")
+    refused(tmp_path, "remove the link", weights(1), tmp_path / "best")
+
+
 def test_a_folder_that_is_a_link_to_another_disk_is_saved_to_again_and_again(tmp_path):
-    (tmp_path / "scratch").mkdir()
-    (tmp_path / "out").symlink_to("scratch")
+    (tmp_path / "disk/scratch").mkdir(parents=True)
+    (tmp_path / "out").symlink_to("disk/scratch")
     for seed in (1, 2):
         convert(weights(seed), tmp_path / "out")
         convert(weights(seed), tmp_path / "out/run", tag=f"s{seed}", keep=1)
-    assert_same(load_file(tmp_path / "scratch/model.safetensors"), weights(2))
-    assert tags_in(tmp_path / "scratch/run") == {"s2"}
+    assert_same(load_file(tmp_path / "disk/scratch/model.safetensors"), weights(2))
+    assert tags_in(tmp_path / "disk/scratch/run") == {"s2"}
 
 
 def test_a_folder_of_links_to_a_tag_is_replaced_and_the_tag_stays(tmp_path):
@@ -240,6 +246,60 @@ def test_a_folder_is_replaced_only_by_its_like(old, tmp_path):
     convert({name: torch.ones(9, 7) for name in weights(count=5)}, tmp_path, dtype="bf16")
     convert(weights(count=1), tmp_path, overwrite=True)
     assert os.listdir(tmp_path) == ["model.safetensors"]
+
+
+def mlp(width):
+    return nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.Linear(width, width))
+
+
+def gpt2(width=4, layers=1, words=9):
+    config = transformers.GPT2Config(vocab_size=words, n_positions=4, n_embd=width, n_layer=layers, n_head=1)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def lora(rank):
+    return {"q.lora_A.weight": torch.ones(rank, 32), "q.lora_B.weight": torch.ones(32, rank)}
+
+
+def table(words):
+    return nn.Sequential(nn.Embedding(words, 4), nn.Linear(4, words)).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("pair", "is_like"),
+    [
+        (lambda: (mlp(4).state_dict(), mlp(64).state_dict()), False),
+        (lambda: (gpt2().state_dict(), gpt2(8, 2).state_dict()), False),
+        (lambda: (lora(8), lora(16)), False),
+        (lambda: (gpt2().state_dict(), gpt2(words=12).state_dict()), True),
+        (lambda: (table(9), table(12)), True),
+    ],
+)
+def test_a_larger_model_is_another_but_for_its_vocabulary(pair, is_like, tmp_path):
+    old, new = pair()
+    convert(old, tmp_path, tag="old")
+    convert(old, tmp_path / "plain")
+    convert(new, tmp_path, tag="new", keep=1)
+    assert ("old" not in tags_in(tmp_path)) == is_like
+    convert(new, tmp_path / "plain") if is_like else refused(tmp_path / "plain", "other shapes", new)
+
+
+def test_no_number_of_masks_hides_a_weight_that_diverges(tmp_path):
+    masks = {f"a{number}": torch.tensor([-torch.inf]) for number in range(20)}
+    for tag, value in enumerate([1.0, 2.0, torch.inf, torch.inf, torch.inf]):
+        convert(masks | {"z": torch.tensor([value])}, tmp_path, tag=f"s{tag}", keep=2)
+    assert tags_in(tmp_path) == {"s1", "s3", "s4"}
+    refused(tmp_path / "s1", r"without inf.* in z\.", masks | {"z": torch.tensor([torch.inf])})
+
+
+def test_a_buffer_may_become_inf_but_not_nan(tmp_path):
+    model = mlp(2)
+    for value in (1.0, torch.inf):
+        model.register_buffer("best_loss", torch.tensor(value))
+        zeroload.save(model, tmp_path)
+    model.best_loss.fill_(torch.nan)
+    with pytest.raises(CheckpointError, match=r"without NaN.*best_loss"):
+        zeroload.save(model, tmp_path)
 
 
 def test_what_is_whole_of_a_damaged_checkpoint_still_counts(tmp_path):
@@ -280,6 +340,16 @@ def test_a_file_that_holds_more_than_weights_is_not_replaced(write, words, tmp_p
     assert_same(torch.load(tmp_path / "ckpt.pt"), weights())
 
 
+def test_the_ties_that_safetensors_notes_in_its_metadata_are_no_loss(tmp_path):
+    model, path = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4, bias=False)), tmp_path / "tied.safetensors"
+    model[1].weight = model[0].weight
+    save_model(model, path)
+    convert(path, tmp_path / "tied.bin")
+    zeroload.save(model, path)
+    for saved in (load_file(path), torch.load(tmp_path / "tied.bin")):
+        assert_same(saved, {"0.weight": model[0].weight.detach()})
+
+
 def test_converting_in_place(tmp_path):
     path = tmp_path / "ckpt.pt"
     torch.save({"model": weights(), "ema": weights(1), "epoch": 3}, path)
@@ -289,13 +359,38 @@ def test_converting_in_place(tmp_path):
     assert_same(torch.load(path), {name: value.bfloat16() for name, value in weights().items()})
 
 
-@pytest.mark.parametrize(("name", "text"), [("config.json", '{"train_batch_size": 8}'), ("train.py", "mine")])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("config.json", '{"train_batch_size": 8}'),
+        ("config.json", '{"model_type": "x", "mine": 1}'),
+        ("tokenizer.json", '"mine"'),
+        ("train.py", "mine"),
+    ],
+)
 def test_a_models_side_files_replace_none_of_the_users(name, text, tmp_path):
     convert(weights(), tmp_path / "source")
     (tmp_path / "source/config.json").write_text(json.dumps({"model_type": "x", "auto_map": {}}))
     (tmp_path / "source/train.py").write_text("theirs")
+    (tmp_path / "source/tokenizer.json").write_text('"theirs"')
     (tmp_path / name).write_text(text)
     refused(tmp_path, name, tmp_path / "source")
+    shutil.copy(tmp_path / "source" / name, tmp_path)
+    convert(tmp_path / "source", tmp_path)
+
+
+def test_a_script_may_save_its_config_before_its_model(tmp_path):
+    model = gpt2()
+    model.config.save_pretrained(tmp_path)
+    model.generation_config.save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("mine")
+    model.config.use_cache, model.generation_config.max_length = False, 3
+    zeroload.save(model, tmp_path)
+    assert not transformers.AutoConfig.from_pretrained(tmp_path).use_cache
+    assert (tmp_path / "tokenizer.json").read_text() == "mine"
+    transformers.BertConfig().save_pretrained(tmp_path / "other")
+    with pytest.raises(CheckpointError, match=r"config\.json"):
+        zeroload.save(model, tmp_path / "other")
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

@@ -19,14 +19,16 @@ from zeroload.formats.deepspeed import files as zero_files
 from zeroload.formats.history import History
 from zeroload.formats.layout import Identity, Layout
 from zeroload.storage import folder as folders
-from zeroload.storage import local, ownership
+from zeroload.storage import local, ownership, places
 from zeroload.storage.drafts import Journal
 from zeroload.storage.ownership import Flaw, Save
-from zeroload.storage.publish import Draft
+from zeroload.storage.publish import Draft, cannot_write
 from zeroload.storage.uploads import StoreDraft
 from zeroload.storage.urls import as_url, locate
 
 Flaws = Mapping[str, Flaw]
+# What a config of transformers, diffusers or PEFT says that it is for.
+_KIND_KEYS = ("model_type", "_class_name", "peft_type")
 
 
 class Destination:
@@ -38,7 +40,9 @@ class Destination:
         tag: str | int | None = None,
         keep: int | None = None,
         overwrite: bool = False,
+        is_live: bool = True,
     ) -> None:
+        """`is_live` says that the side files describe a running model, and are not copies from another folder."""
         if not os.fspath(place).strip():
             raise ValueError("destination is empty, as from a variable that is not set. For this folder, pass '.'.")
         run = locate(place)
@@ -50,18 +54,19 @@ class Destination:
             raise ValueError(f"keep is how many tags stay, so it needs tag= and must be 1 or more, not {keep!r}.")
         if type(overwrite) is not bool:
             raise TypeError(f"overwrite must be True or False, not {overwrite!r}.")
-        self._overwrite, self._run = overwrite, run
+        self._overwrite, self._run, self._is_live = overwrite, run, is_live
         self._history = None if tag is None else History(run, _checked_tag(run, tag), keep)
         self.path = run if tag is None else run / str(tag)
         self._is_folder = folders.format_of(self.path) is None
         self._home = self.path if self._is_folder else self.path.parent
+        self._is_read_first = self._is_folder or self.path.name in folders.ALL_POINTS
         self.notes: list[str] = []
         self.dispensable: Callable[[list[str], Collection[str]], Collection[str]] = lambda old, new: ()
         """Of an old checkpoint's names, those that the model's library ignores, or reads as one of the new names."""
 
     def new_identity(self) -> Identity:
-        is_read_first = self._is_folder or self.path.name in folders.ALL_POINTS
-        return Identity(os.urandom(6).hex(), tags.stamp_of_rival(self._home, self._names()) if is_read_first else None)
+        stamps = tags.stamps_of_rival(self._home, self._names()) if self._is_read_first else []
+        return Identity(os.urandom(6).hex(), stamps[0] if stamps else None)
 
     def check(self, layout: Layout, side_files: Mapping[str, bytes]) -> None:
         """Raise if the save would be wrong there, or would destroy something."""
@@ -82,11 +87,21 @@ class Destination:
         files: dict[str, int | None] = dict.fromkeys([*removed, *layout.sizes, *draft.interim.values()])
         if before is None:
             files |= {name: len(data) for name, data in side_files.items() if name not in self._names()}
+        if self._is_read_first and not self._history and folders.TAG_MARKER in self._names():
+            self._touch_marker()
         draft.publish(side_files, removed, Journal([before, layout.identity], files).encode())
         try:
             self.notes = self._history.record(new, draft.heartbeat) if self._history else []
         except (OSError, CheckpointError) as error:
             raise CheckpointError(f"{self.path} is saved, but updating {self._run} failed: {error}") from error
+
+    def _touch_marker(self) -> None:
+        """An export in the run's folder shows by a tag's marker that it is the newer. From now on it isn't."""
+        marker = self._home / folders.TAG_MARKER
+        try:
+            places.place_of(marker).put(marker, _bytes_of(marker) + b"\n")
+        except OSError as error:
+            raise cannot_write(marker, error) from error
 
     def _judge(
         self, layout: Layout, side_files: Mapping[str, bytes], flaws: Flaws
@@ -96,7 +111,7 @@ class Destination:
         self._refuse_rivals(entry, names)
         shapes: dict[tuple[str, ...], tuple[int, ...] | None] = {entry.names: entry.shape for entry in layout.weights}
         shapes |= dict.fromkeys((name,) for name in layout.extras.extra_state)
-        besides = survey.metadata_in_words(layout.extras.metadata)
+        besides = survey.metadata_in_words(layout.extras.metadata, ())
         new = Save("the new save", (*layout.sizes, *side_files), shapes, besides, layout.step, flaws)
         found = self._weights_there(layout, names, flaws)
         old = [self._candidate(one, new, is_visible=one is found[0]) for one in found]
@@ -131,18 +146,34 @@ class Destination:
         """What the save would spoil besides the weights that it replaces."""
         home, real = self._home, Path(os.path.realpath(self._home))
         is_checkpoint = {folders.TAG_MARKER, folders.TRAINER_STATE_NAME} & names or zero_files.is_tag(names)
-        if is_checkpoint and os.path.islink(home) and real.name != home.name and has_weights:
+        is_sibling = real.parent == Path(os.path.realpath(home.parent))  # A link to another disk is no such thing.
+        if (is_checkpoint or is_sibling) and os.path.islink(home) and real.name != home.name and has_weights:
             yield Save(f"the link {home}", besides=(f"the checkpoint {real} (remove the link to save under its name)",))
         if not self._is_folder and has_weights:
             is_shard = folders.SHARD.fullmatch(self.path.name) and any(n.endswith(folders.INDEX_SUFFIX) for n in names)
             if is_shard or home.name.startswith(folders.STATE_PREFIX):
                 yield Save(str(self.path), besides=("a part of a checkpoint of several files",))
-        for name in names.intersection(side_files):
-            if name == folders.CONFIG_NAME and _is_models(json.loads(side_files[name])):
-                if (config := folders.read_config(home)) and not _is_models(config):
-                    yield Save(str(home / name), besides=("settings that are not a model's config",))
-            elif name.endswith(".py") and not has_weights and _bytes_of(home / name) != side_files[name]:
-                yield Save(str(home / name), besides=("other code than the model's file of that name",))
+        for name in sorted(names.intersection(side_files)):
+            if not has_weights and not self._is_like(name, _bytes_of(home / name), side_files[name]):
+                yield Save(str(home / name), besides=("other text than the model's file of that name",))
+        if folders.CONFIG_NAME in side_files and has_weights:
+            config, new = folders.read_config(home), json.loads(side_files[folders.CONFIG_NAME])
+            if config and _is_models(new) and not _is_models(config):
+                yield Save(str(home / folders.CONFIG_NAME), besides=("settings that are not a model's config",))
+
+    def _is_like(self, name: str, old: bytes, new: bytes) -> bool:
+        """Whether a side file that was there before any weights is only an earlier form of the new one."""
+        try:
+            before, now = (folders.with_dtype(folders.parse_json(text, unique=False), None) for text in (old, new))
+        except ValueError:
+            return old == new
+        if not (isinstance(before, dict) and isinstance(now, dict)):
+            return bool(before == now)
+        if self._is_live and name == "generation_config.json":
+            return "transformers_version" in before
+        # A script saves its config, trains, and saves the model, whose config has moved on meanwhile.
+        is_same_kind = any(key in before and before[key] == now.get(key) for key in _KIND_KEYS)
+        return before == now or (self._is_live and is_same_kind)
 
     def _refuse_rivals(self, entry: str, names: set[str]) -> None:
         """A whole model hides an adapter from `load`, and transformers adds a folder's adapter to the model in it."""

@@ -184,12 +184,12 @@ def _whole_tags(run: Path, but: str | None, resumable: bool) -> Iterator[str]:
 
 
 def _own_or_tag(files: Files, folder: Path, names: set[str], own: Catalog, depth: int, resuming: bool) -> Catalog:
-    """A folder has weights of its own, and `latest` or DeepSpeed's files too. No two verbs may take different saves.
+    """A folder has weights of its own, and `latest` or DeepSpeed's files too.
 
-    The weights count if they say that they are the newer, and both count if they are one save. Otherwise only `resume`
-    can choose, since only the tag can be resumed.
+    The weights count if they say that they are the newer, and both count if they are one save. Otherwise a reader of
+    weights must choose. `resume` need not, if only the tag can be resumed.
     """
-    is_newer = own.facts.get("after", "") == tags.stamp_of_rival(folder, names)
+    is_newer = own.facts.get("after") in tags.stamps_of_rival(folder, names)
     if is_newer and (own.training or not resuming):
         return own
     # The Trainer writes both at once.
@@ -209,6 +209,9 @@ def _own_or_tag(files: Files, folder: Path, names: set[str], own: Catalog, depth
             raise _damaged_tag(folder, tag, error, offer=not depth) from error
         own.notes.append(f"Took {own.label}. The checkpoint beside it can't be read: {error}")
         return own
+    if is_newer and other.training:
+        other.notes.append(f"Resumed {other.label}. {own.label} was saved after it, but holds only weights.")
+        return other
     choose = f"Pass {own.label} for the first, or {way} for the second."
     likeness = exports.likeness(own, other)
     if is_trainers and not other.unreadable and (likeness > 0.5 or (resuming and exports.fits(own, other))):

@@ -8,7 +8,7 @@ from zeroload.core import dtypes
 from zeroload.core.catalog import StoredTensor
 from zeroload.core.runs import Run
 from zeroload.formats.frame import Entry
-from zeroload.storage.ownership import FLAWS_LISTED, Flaw
+from zeroload.storage.ownership import Flaw
 
 # The bits of inf. Those of every NaN are greater, and those of every finite value are less, but for the sign.
 _INF_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
@@ -44,14 +44,17 @@ class Watch:
         self._found: set[tuple[Flaw, str]] = set()
 
     def look(self, entry_index: int, data: memoryview) -> None:
-        if entry_index < len(self._weights) and (flaw := flaw_in(data, self._weights[entry_index].dtype)):
-            self._found.add((flaw, self._weights[entry_index].names[0]))
+        if entry_index < len(self._weights):
+            entry = self._weights[entry_index]
+            flaw = flaw_in(data, entry.dtype)
+            if flaw is Flaw.NAN or (flaw and not entry.is_buffer):  # A mask holds inf, and so may a best loss.
+                self._found.add((flaw, entry.names[0]))
 
     def worst(self) -> dict[str, Flaw]:
         return worst_of([{name: flaw for flaw, name in sorted(self._found)}])
 
 
 def worst_of(found: Sequence[Mapping[str, Flaw]]) -> dict[str, Flaw]:
-    """The few names with the worst flaws, worst first."""
+    """Each name with its worst flaw, worst first."""
     worst = {name: flaw for flaw, name in sorted((flaw, name) for some in found for name, flaw in some.items())}
-    return dict(sorted(worst.items(), key=lambda one: (-one[1], one[0]))[:FLAWS_LISTED])
+    return dict(sorted(worst.items(), key=lambda one: (-one[1], one[0])))

@@ -15,6 +15,8 @@ class Entry(NamedTuple):
     names: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: str
+    is_buffer: bool = False
+    """Only a live model knows."""
 
     @property
     def nbytes(self) -> int:

@@ -12,17 +12,17 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from zeroload.core.errors import CheckpointError, shorten
 from zeroload.formats import survey, tags
+from zeroload.formats.tags import Marker
 from zeroload.storage import drafts, local, ownership, places
 from zeroload.storage import folder as folders
 from zeroload.storage.drafts import Journal
-from zeroload.storage.ownership import Flaw, Save
+from zeroload.storage.ownership import Save
 from zeroload.storage.urls import as_url
 
 _VERSION = 2
@@ -30,16 +30,6 @@ _VERSION = 2
 _UNSTAMPED_SIDE_FILES = (folders.CONFIG_NAME, "generation_config.json", folders.ADAPTER_CONFIG_NAME)
 # It wrote its marker just after the weights. A checkout or a small copy may write them in another order.
 _UNSTAMPED_SECONDS = 60
-
-
-class _Marker(NamedTuple):
-    """Version 1 has only the serial number."""
-
-    serial: int
-    tag: str | None = None
-    run: str | None = None
-    flaws: Mapping[str, Flaw] = {}
-    stamps: dict[str, list[object]] | None = None
 
 
 class History:
@@ -64,7 +54,7 @@ class History:
                 run = before.run or run
         stamps = dict(zip(new.files, local.for_each(folder, lambda n: local.stamp(folder / n), new.files), strict=True))
         serial = 1 + max((marker.serial for marker in markers.values()), default=0)
-        marker = {"version": _VERSION, **_Marker(serial, self._tag, run, new.flaws, stamps)._asdict()}
+        marker = {"version": _VERSION, **Marker(serial, self._tag, run, new.flaws, stamps)._asdict()}
         self._place.put(folder / folders.TAG_MARKER, json.dumps(marker).encode() + b"\n")
         self._place.put(self._run / "latest", self._tag.encode())
         markers.pop(self._tag, None)
@@ -73,7 +63,7 @@ class History:
         return self._prune(markers, run, new, self._keep - 1, heartbeat)
 
     def _prune(
-        self, markers: dict[str, _Marker], run: str, new: Save, room: int, heartbeat: Callable[[], None]
+        self, markers: dict[str, Marker], run: str, new: Save, room: int, heartbeat: Callable[[], None]
     ) -> list[str]:
         targets = self._place.link_targets(self._run)
         named = [tag for tag, marker in markers.items() if self._is_named_by(marker, tag, run)]
@@ -96,13 +86,13 @@ class History:
         why = "they were copied, changed or linked to, or hold what the newer ones lack"
         return [f"keep= left these tags, since {why}: {shorten(sorted(spared))}"] if spared else []
 
-    def _is_named_by(self, marker: _Marker, tag: str, run: str) -> bool:
+    def _is_named_by(self, marker: Marker, tag: str, run: str) -> bool:
         if marker.tag is not None:
             return marker.tag == tag and marker.run in (run, self._here)
         # Only this loop's own way of numbering tells such a tag from a copy of it.
         return re.sub(r"\d+", "0", tag) == re.sub(r"\d+", "0", self._tag)
 
-    def _unchanged(self, tag: str, marker: _Marker) -> survey.Found | None:
+    def _unchanged(self, tag: str, marker: Marker) -> survey.Found | None:
         """The tag with the files that are as we wrote them. None if any of its weights or training state is not."""
         folder = self._run / tag
         try:
@@ -123,7 +113,7 @@ class History:
         save = replace(save, files=(*same, folders.TAG_MARKER), step=save.step if is_whole else None)
         return found[0]._replace(save=replace(save, flaws=marker.flaws))
 
-    def _is_as_written(self, folder: Path, name: str, marker: _Marker) -> bool:
+    def _is_as_written(self, folder: Path, name: str, marker: Marker) -> bool:
         if os.path.islink(folder / name) or not local.is_file(folder / name):
             return False
         if marker.stamps is not None:
@@ -153,28 +143,12 @@ class History:
             for name in dead:
                 self._place.end_draft(folder, name)
 
-    def _markers(self) -> dict[str, _Marker]:
+    def _markers(self) -> dict[str, Marker]:
         names = self._folders()
-        markers = local.for_each(self._run, lambda tag: _read_marker(self._run / tag), names)
+        markers = local.for_each(self._run, lambda tag: tags.read_marker(self._run / tag), names)
         return {tag: marker for tag, marker in zip(names, markers, strict=True) if marker}
 
     def _folders(self) -> list[str]:
         """A link, such as `best`, is the user's."""
         names: Iterable[str] = (name for name in local.list_folder(self._run) if not name.startswith("."))
         return [name for name in names if local.is_folder(self._run / name) and not os.path.islink(self._run / name)]
-
-
-def _read_marker(folder: Path) -> _Marker | None:
-    try:
-        with contextlib.closing(local.File(folder / folders.TAG_MARKER)) as file:
-            values = folders.read_json(file)
-    except CheckpointError:
-        return None
-    match values:
-        case int(serial):
-            return _Marker(serial)
-        case {"version": 2, "serial": int(serial), "tag": str(tag), "run": str(run), "flaws": {}, "stamps": {}}:
-            with contextlib.suppress(ValueError):
-                flaws = {name: Flaw(flaw) for name, flaw in values["flaws"].items()}
-                return _Marker(serial, tag, run, flaws, values["stamps"])
-    return None

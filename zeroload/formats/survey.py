@@ -35,13 +35,13 @@ class _Weights(NamedTuple):
     is_damaged: bool = False
 
 
-def saves_in(folder: Path, names: Collection[str], watched: Collection[str] = ()) -> list[Found]:
+def saves_in(folder: Path, names: Collection[str], watched: Mapping[str, Flaw] = {}) -> list[Found]:
     """One for each entry point, in a reader's order. Flaws are looked for in the `watched` tensors."""
     entries = [name for name in folders.ALL_POINTS if name in names and not local.is_folder(folder / name)]
     return [save_at(folder / entry, names, watched) for entry in entries]
 
 
-def save_at(entry: Path, names: Collection[str], watched: Collection[str] = ()) -> Found:
+def save_at(entry: Path, names: Collection[str], watched: Mapping[str, Flaw] = {}) -> Found:
     """A weights file or an index, with what belongs to it among the `names` beside it."""
     folder, shards, is_damaged = entry.parent, [], False
     is_index = entry.name.endswith(folders.INDEX_SUFFIX)
@@ -98,8 +98,9 @@ def left_over(folder: Path, journals: Iterable[Journal]) -> list[Save]:
     return [Save(str(folder), tuple(name for name, size in files.items() if is_left(name, size)), is_ours=True)]
 
 
-def metadata_in_words(metadata: Mapping[str, str]) -> tuple[str, ...]:
-    return tuple(f"the metadata {key!r}" for key in metadata if key != "format")
+def metadata_in_words(metadata: Mapping[str, str], tensors: Collection[str]) -> tuple[str, ...]:
+    """The entries that are worth keeping. One that names a tensor is a tie, as safetensors' `save_model` notes it."""
+    return tuple(f"the metadata {key!r}" for key, value in metadata.items() if key != "format" and value not in tensors)
 
 
 def _weights(path: Path) -> _Weights:
@@ -113,7 +114,7 @@ def _weights(path: Path) -> _Weights:
                 kind = None
             if kind == "safetensors":
                 catalog = safetensors_file.read(file)
-                return _Weights(catalog, metadata_in_words(catalog.metadata))
+                return _Weights(catalog, metadata_in_words(catalog.metadata, catalog.tensors))
             if kind == "torch":
                 return _pickled(torch_file.parse(file))
             if file.size and not is_named_as_weights and path.suffix != ".safetensors":
@@ -141,8 +142,14 @@ def _shapes(catalog: Catalog) -> Iterable[tuple[tuple[str, ...], tuple[int, ...]
     yield from (((name,), None) for name in (*catalog.extra_state, *catalog.unreadable))
 
 
-def _flaws(catalog: Catalog, watched: Collection[str]) -> Iterable[tuple[str, Flaw]]:
-    return ((name, finite.flaw_of(catalog.tensors[name])) for name in watched if name in catalog.tensors)
+def _flaws(catalog: Catalog, watched: Mapping[str, Flaw]) -> Iterable[tuple[str, Flaw]]:
+    """One tensor that is better than its `watched` twin settles the verdict, so the rest are not read."""
+    is_better = False
+    for name, theirs in watched.items():
+        if name in catalog.tensors:
+            flaw = theirs if is_better else finite.flaw_of(catalog.tensors[name])
+            is_better = is_better or flaw < theirs
+            yield name, flaw
 
 
 def _state(folder: Path, name: str, names: Collection[str]) -> tuple[list[str], int | None]:

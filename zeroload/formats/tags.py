@@ -7,13 +7,16 @@ import contextlib
 import hashlib
 import itertools
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from zeroload.core.errors import CheckpointError, shorten
 from zeroload.formats.deepspeed.files import is_model_file, is_tag
 from zeroload.storage import folder as folders
 from zeroload.storage.folder import stays_inside
 from zeroload.storage.local import File, SourceError, for_each, is_folder, list_folder, stamp
+from zeroload.storage.ownership import Flaw
 from zeroload.storage.urls import as_url
 
 # `ds_to_universal` writes the second.
@@ -24,6 +27,32 @@ _ONE_OF_SEVERAL_MODELS = re.compile(r"pytorch_model(_\d+)?")
 _SIGNS = (*folders.ALL_POINTS, *POINTERS, ".metadata")
 # These show that a run has got this far, though the weights are gone.
 TRACES = (folders.TAG_MARKER, folders.TRAINER_STATE_NAME, folders.STATE_PREFIX)
+
+
+class Marker(NamedTuple):
+    """Version 1 has only the serial number."""
+
+    serial: int
+    tag: str | None = None
+    run: str | None = None
+    flaws: Mapping[str, Flaw] = {}
+    stamps: dict[str, list[object]] | None = None
+
+
+def read_marker(folder: Path) -> Marker | None:
+    try:
+        with contextlib.closing(File(folder / folders.TAG_MARKER)) as file:
+            values = folders.read_json(file)
+    except CheckpointError:
+        return None
+    match values:
+        case int(serial):
+            return Marker(serial)
+        case {"version": 2, "serial": int(serial), "tag": str(tag), "run": str(run), "flaws": {}, "stamps": {}}:
+            with contextlib.suppress(TypeError, ValueError):
+                flaws = {name: Flaw(flaw) for name, flaw in values["flaws"].items()}
+                return Marker(serial, tag, run, flaws, {name: list(one) for name, one in values["stamps"].items()})
+    return None
 
 
 def latest(folder: Path, names: set[str]) -> str | None:
@@ -40,18 +69,29 @@ def require_one_model(folder: Path, tag: str, names: set[str]) -> None:
         )
 
 
-def stamp_of_rival(folder: Path, names: set[str]) -> str | None:
-    """Of the checkpoint that a folder stands for besides its own weights. It changes whenever that is saved again."""
-    with contextlib.suppress(CheckpointError):
+def stamps_of_rival(folder: Path, names: set[str]) -> list[str]:
+    """Of the checkpoint that a folder stands for besides its own weights. They change whenever that is saved again.
+
+    The last goes by its files' times. A tag of ours has one before that, which goes by its marker and survives a copy.
+    """
+    try:
         tag = "" if is_tag(names) else latest(folder, names)
-        if tag is not None:
-            inside = sorted(list_folder(folder / tag) if tag else names)
-            first = [name for name in inside if tag and name in folders.ALL_POINTS] + [*filter(is_model_file, inside)][
-                :1
+        if tag is None:
+            return []
+        inside = sorted(list_folder(folder / tag) if tag else names)
+        entries = [name for name in inside if tag and name in folders.ALL_POINTS]
+        stamps = {name: stamp(folder / tag / name) for name in entries + [*filter(is_model_file, inside)][:1]}
+        signs: list[object] = [list(stamps.items())]
+        marker = read_marker(folder / tag) if tag else None
+        if marker and marker.stamps:
+            rewritten = [
+                (name, size) for name, (size, _) in stamps.items() if [size] != marker.stamps.get(name, [])[:1]
             ]
-            stamps = [(name, stamp(folder / tag / name)) for name in first]
-            return hashlib.sha256(repr((tag, stamps)).encode()).hexdigest()[:16]
-    return None
+            with contextlib.closing(File(folder / tag / folders.TAG_MARKER)) as file:
+                signs.insert(0, (file.read(0, file.size), rewritten))
+    except CheckpointError:
+        return []
+    return [hashlib.sha256(repr((tag, sign)).encode()).hexdigest()[:16] for sign in signs]
 
 
 def list_tags(folder: Path) -> list[str]:

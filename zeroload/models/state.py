@@ -38,6 +38,7 @@ class Exported:
     """As it is written."""
     home: torch.device
     """Where the model computes with it."""
+    is_buffer: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -118,7 +119,8 @@ class ModelState:
                 value = Stored(frozen_others[name], mover.everyone)
             written = value.dtype if is_extra_state(old) else casting.saved_dtype(value.dtype, self.dtype)
             home = next((live[id(s)].tensor.device for s in derived.origins(value) if id(s) in live), device.CPU)
-            by_source.setdefault(id(value), Exported([], value, written, home)).names.append(name)
+            is_buffer = id(value) in live and not live[id(value)].is_parameter
+            by_source.setdefault(id(value), Exported([], value, written, home, is_buffer)).names.append(name)
         self.tensors = list(by_source.values())
         casts = (
             (name, state[name].dtype, by_source[id(state[name])].dtype)

@@ -63,7 +63,7 @@ def convert(
     """
     started = time.monotonic()
     wanted, selection = casting.parse_dtype(dtype), Selection(include, exclude)
-    target = Destination(destination, tag, keep, overwrite)
+    target = Destination(destination, tag, keep, overwrite, is_live=False)
     with open.open(source, rename=rename) as opened:
         catalog, chosen = opened._catalog, include is not None or exclude is not None
         selection.require_matches([*opened, *catalog.unreadable])
@@ -87,7 +87,8 @@ def convert(
         layout = layouts.plan(
             target.path, entries, extras, format, max_shard_size, target.new_identity(), state, is_adapter
         )
-        if layout.format == "torch" and not chosen and (lost := survey.metadata_in_words(catalog.metadata)):
+        lost = survey.metadata_in_words(catalog.metadata, catalog.tensors)
+        if layout.format == "torch" and not chosen and lost:
             raise UnsupportedError(
                 f"{catalog.label} holds {shorten(lost)}, and a torch file has no place for that. "
                 "Convert to safetensors, or pass include='*' to write just the tensors."

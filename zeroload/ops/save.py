@@ -164,7 +164,7 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, SaveReport, int]:
     export = export_as(options.dtype)
     export.require_plain()
     tensors = list(export.tensors)
-    entries = [layouts.Entry(tuple(tensor.names), tensor.source.shape, tensor.dtype) for tensor in tensors]
+    entries = [layouts.Entry(tuple(one.names), one.source.shape, one.dtype, one.is_buffer) for one in tensors]
     if not entries and not export.extra_state:
         raise ValueError("There is nothing to save: the model has no tensors, or the options leave none.")
     state = None

@@ -6,7 +6,7 @@ provably ours. `formats/survey` says what a folder holds.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -14,8 +14,6 @@ from typing import NamedTuple
 from zeroload.core.errors import shorten
 from zeroload.core.names import resolve_prefixes
 
-# Of the tensors that are not finite, so many are named. That is enough to tell whether other weights are better.
-FLAWS_LISTED = 8
 # A script that is being tried out is started afresh into the same folder. A longer run that is, forgot to resume.
 _TRIAL_STEPS = 100
 
@@ -41,7 +39,7 @@ class Save:
     step: int | None = None
     """None unless it has training state."""
     flaws: Mapping[str, Flaw] = field(default_factory=dict)
-    """The worst few tensors."""
+    """Every tensor that is not finite."""
     is_in_the_way: bool = False
     """Whether the new save can't be published unless it goes."""
     is_ours: bool = False
@@ -77,19 +75,24 @@ def _lost(old: Save, new: Save) -> list[str]:
         lost.append(f"step {old.step:,} of a run, and this job is at step {new.step:,} (did it resume?)")
     shapes = {name: shape for names, shape in new.shapes.items() for name in names}
     unwrapped = resolve_prefixes([name for names in old.shapes for name in names], shapes)
-    absent, reshaped = [], []
+    absent, changed = [], {}
     for names, shape in old.shapes.items():
         found = [shapes[now] for name in names if (now := unwrapped.get(name, name)) in shapes]
         if not found:
             absent.append(names[0])
-        elif shape and found[0] and (shape[1:] != found[0][1:] or shape[0] > found[0][0]):  # A vocabulary may grow.
-            reshaped.append(names[0])
+        elif shape and found[0] and shape != found[0]:
+            changed[names[0]] = shape, found[0]
     if absent:
         lost.append(f"{len(absent):,} tensors that the new save lacks ({shorten(absent)})")
-    elif 2 * len(reshaped) > len(old.shapes):
-        lost.append(f"a model of other shapes ({shorten(reshaped)})")
-    unlisted = min(old.flaws.values()) if len(old.flaws) >= FLAWS_LISTED else Flaw.NONE
-    if old.shapes and (worse := [name for name, flaw in new.flaws.items() if old.flaws.get(name, unlisted) < flaw]):
+    elif 2 * len(changed) > len(old.shapes) and not _is_grown_vocabulary(changed.values()):
+        lost.append(f"a model of other shapes ({shorten(changed)})")
+    if old.shapes and (worse := [name for name, flaw in new.flaws.items() if old.flaws.get(name, Flaw.NONE) < flaw]):
         value = "NaN" if new.flaws[worse[0]] is Flaw.NAN else "inf"
         lost.append(f"weights without {value}, which the new ones have in {shorten(worse)}")
     return lost
+
+
+def _is_grown_vocabulary(changes: Collection[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
+    """Some tables have more rows, and their biases more elements. In a wider model, the columns change too."""
+    only_rows = all(old[1:] == new[1:] and old[0] < new[0] for old, new in changes)
+    return only_rows and any(len(old) > 1 for old, _ in changes)
