@@ -1,0 +1,35 @@
+site_name: zeroload
+use_directory_urls: false  # So that site/index.html opens without a server.
+hooks: [scripts/mkdocs_hooks.py]
+
+theme:
+  name: material
+  font: false  # Its fonts would come from the internet.
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+validation:
+  absolute_links: warn
+  anchors: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            allow_inspection: false  # The source is only read, so the build imports neither torch nor DeepSpeed.
+            docstring_section_style: list
+            heading_level: 3
+            line_length: 90
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
