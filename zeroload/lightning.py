@@ -34,9 +34,15 @@ _NEVER_RESTORED = {"hyper_parameters", "hparams_type", "datamodule_hyper_paramet
 
 
 class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
-    """It takes the same arguments, and saves the same folders. `load_full_weights` is not needed.
+    """Lightning's DeepSpeed strategy, with a `ckpt_path` that may be an ordinary `.ckpt` or come from other ranks.
 
-    `weights_only=False` lets a checkpoint rebuild any class. Lightning doesn't pass the Trainer's on to this strategy.
+    It saves the same folders as Lightning's own, and doesn't need `load_full_weights`.
+
+    Args:
+        *args: Passed on to Lightning's `DeepSpeedStrategy`.
+        weights_only: `False` lets a checkpoint rebuild objects of any class, so use it only for one that you trust.
+            Lightning doesn't pass the Trainer's own `weights_only` on to this strategy.
+        **kwargs: Passed on to Lightning's `DeepSpeedStrategy`.
     """
 
     _is_ours = True

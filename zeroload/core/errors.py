@@ -13,7 +13,7 @@ _NAMES_SHOWN = 8
 
 
 class ZeroloadError(RuntimeError):
-    """The base of every error below."""
+    """The base class of zeroload's own errors."""
 
 
 class CheckpointError(ZeroloadError):
@@ -21,11 +21,15 @@ class CheckpointError(ZeroloadError):
 
 
 class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
-    """Nothing is there at all."""
+    """There is no checkpoint at the given place, not even a damaged one."""
 
 
 class MismatchError(ZeroloadError):
-    """Names, shapes or values don't fit the model. `report` lists them all."""
+    """The source's names, shapes or values don't fit the model.
+
+    Attributes:
+        report: Lists all the names that don't fit, where the message shows only the first few.
+    """
 
     def __init__(self, message: str, report: LoadReport | None = None) -> None:
         super().__init__(message)
@@ -33,11 +37,11 @@ class MismatchError(ZeroloadError):
 
 
 class RankError(ZeroloadError):
-    """Ranks disagree, or some did not arrive."""
+    """The ranks disagree about a call, or some of them did not make it."""
 
 
 class UnsupportedError(ZeroloadError):
-    """A layout or a tensor that zeroload can't move correctly."""
+    """zeroload can't be sure of the right result for this layout or tensor, and has changed nothing."""
 
 
 def shorten(items: Iterable[object], separator: str = ", ") -> str:

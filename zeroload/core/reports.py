@@ -15,17 +15,23 @@ class LoadReport:
     """The outcome of `load`. It unpacks as `missing, unexpected`, like the result of `load_state_dict`."""
 
     missing_keys: list[str] = field(default_factory=list)
+    """The model's names that the source lacks."""
     unexpected_keys: list[str] = field(default_factory=list)
+    """The source's names that the model lacks."""
     mismatched_keys: list[str] = field(default_factory=list)
+    """The names whose shapes differ between the source and the model."""
     method: str = "direct"
+    """How the bytes moved: `"direct"`, `"exchange"` or `"gather"`."""
     reason: str = ""
     """Why that method ran."""
     notes: list[str] = field(default_factory=list)
-    """What was decided on the way: prefixes that were resolved, values that were rounded."""
+    """What was decided on the way, such as a prefix that was dropped or values that were rounded."""
     tensors: int = 0
+    """How many tensors were loaded."""
     bytes_read: int = 0
-    """By this rank, from the source."""
+    """How many bytes this rank read from the source."""
     seconds: float = 0.0
+    """How long the call took."""
 
     def __iter__(self) -> Iterator[list[str]]:
         return iter((self.missing_keys, self.unexpected_keys))
@@ -41,21 +47,22 @@ class LoadReport:
 
 @dataclass(repr=False)
 class ResumeReport(LoadReport):
-    """The outcome of `resume`."""
+    """The outcome of `resume`. It also has the attributes of a `LoadReport`."""
 
     global_steps: int = 0
+    """The number of optimizer steps that the run had taken when it was saved."""
     client_states: list[dict[Any, Any]] = field(default_factory=list)
-    """Every saving rank's."""
+    """The `client_state` of each rank that took part in the save."""
     fresh_keys: list[str] = field(default_factory=list)
-    """Parameters that train now, and start without optimizer state."""
+    """The parameters that train now, and start without optimizer state."""
     changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)
-    """`{setting: (saved, current)}`. The current ones apply."""
+    """The settings that differ from the saved ones, as `{setting: (saved, current)}`. The current ones apply."""
     skipped_keys: list[str] = field(default_factory=list)
     """Keys of `client_state` that are not plain data, and that `exclude` left out."""
 
     @property
     def client_state(self) -> dict[Any, Any]:
-        """Rank 0's."""
+        """The `client_state` that rank 0 saved."""
         return self.client_states[0] if self.client_states else {}
 
     def __repr__(self) -> str:
@@ -70,17 +77,21 @@ class SaveReport:
     """The outcome of `save`, `save_async` or `convert`."""
 
     files: list[Path] = field(default_factory=list)
-    """Any files of training state, the weight files, and their index."""
+    """The paths that were written: any files of training state, the weight files, and their index."""
     skipped_keys: list[str] = field(default_factory=list)
     """Keys of `client_state` that `convert` was allowed to leave out, because they are not plain data."""
     method: str = "direct"
+    """How the bytes moved: `"direct"`, `"exchange"` or `"gather"`."""
     reason: str = ""
+    """Why that method ran."""
     notes: list[str] = field(default_factory=list)
+    """What was decided on the way, such as the tags that `keep` left in place."""
     tensors: int = 0
+    """How many tensors were saved."""
     bytes_written: int = 0
-    """By all ranks together."""
+    """How many bytes all ranks wrote together."""
     seconds: float = 0.0
-    """From the call until all was on the disk."""
+    """The time from the call until everything was on the disk."""
 
     def __repr__(self) -> str:
         where = self.files[0] if len(self.files) == 1 else f"{len(self.files)} files in {self.files[-1].parent}"
@@ -96,9 +107,13 @@ class Diff:
     """The outcome of `verify`. It is true when `ok` is."""
 
     ok: bool
+    """Whether the model holds what `load` would put there."""
     different: list[str]
+    """The names whose values differ."""
     missing_keys: list[str]
+    """The model's names that the source lacks."""
     unexpected_keys: list[str]
+    """The source's names that the model lacks."""
 
     def __bool__(self) -> bool:
         return self.ok

@@ -17,8 +17,9 @@ _enabled: list[ExitStack] = []
 
 
 def enable() -> None:
-    """Make `from_pretrained`, `Trainer` and Accelerate's `get_state_dict` and `save_model` use zeroload.
+    """Patch transformers and Accelerate, so that a script uses zeroload without calling it.
 
+    This covers `from_pretrained`, `Trainer`, and Accelerate's `get_state_dict` and `save_model`.
     `save_pretrained` then raises where it would have written a partitioned model's empty placeholders.
     """
     if _enabled:

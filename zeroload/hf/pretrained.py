@@ -52,9 +52,21 @@ FILES = "_zeroload_files"
 
 
 def from_pretrained(cls: Any, name_or_path: Any, *args: Any, deepspeed: Any = None, **kwargs: Any) -> Any:
-    """`cls.from_pretrained(name_or_path, ...)`, with each rank reading only its slices. Call it on every rank.
+    """Call `cls.from_pretrained`, with each rank reading only its own slices. Call it on every rank.
 
-    `deepspeed` is a config or its path. Without it one must be active, as `TrainingArguments(deepspeed=...)` makes it.
+    Args:
+        cls: A transformers model class, or an auto class such as `AutoModelForCausalLM`.
+        name_or_path: A Hub id, or a folder that every host has.
+        *args: Passed on to `cls.from_pretrained`.
+        deepspeed: A DeepSpeed config, or the path of one. If you leave it out, a config must be active already,
+            as it is after `TrainingArguments(deepspeed=...)`.
+        **kwargs: Passed on to `cls.from_pretrained`.
+
+    Returns:
+        What `cls.from_pretrained` returns. At stage 3, the model is partitioned.
+
+    Raises:
+        ValueError: No config is active, or `deepspeed` leaves a batch size or the precision at `"auto"`.
     """
     with ExitStack() as stack:
         if deepspeed is not None:

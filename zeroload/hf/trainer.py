@@ -239,7 +239,10 @@ def _prepare_for_training(
 
 
 class TrainerMixin:
-    """Put it before a subclass of `transformers.Trainer`: `class MyTrainer(TrainerMixin, SFTTrainer)`."""
+    """Gives a subclass of `transformers.Trainer` the behaviour of `zeroload.hf.Trainer`.
+
+    Put it first among the bases, as in `class MyTrainer(TrainerMixin, SFTTrainer)`.
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
