@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -38,28 +39,23 @@ class OnStep(transformers.TrainerCallback):
                 self.action(dict(model.named_parameters()))
 
 
-def run(folder, make, resume=None, stop=None, cls=zeroload.hf.Trainer, callbacks=(), data=None, **options):
+def run(folder, make, resume=None, stop=None, cls=zeroload.hf.Trainer, callbacks=(), out="run", **options):
     with accelerate_on_cpu():
-        args = arguments(folder / "run", **options)
+        args = arguments(folder / out, **options)
         torch.manual_seed(0)
         model = make(zeroload.hf.from_pretrained(AutoModelForCausalLM, folder / "base", num_hidden_layers=1))
-        trainer = cls(model, args, train_dataset=data or samples(), callbacks=[StopAt(stop), *callbacks])
+        trainer = cls(model, args, train_dataset=samples(), callbacks=[StopAt(stop), *callbacks])
         trainer.train(resume and str(folder / "run" / f"checkpoint-{resume}"))
         return hf.gathered(model)
 
 
 def test_a_frozen_adapter_that_changed_is_resumed(folder):
-    def make(model):
-        model = peft.get_peft_model(model, LORA)
-        model.add_adapter("ref", LORA)
-        return model
-
     def copy(parameters):
         for name in (name for name in parameters if ".ref." in name):
             parameters[name].copy_(parameters[name.replace(".ref.", ".default.")])
 
-    unbroken = run(folder, make, callbacks=[OnStep(1, copy)], max_steps=3)
-    engines.assert_same(run(folder, make, resume=2, max_steps=3), unbroken)
+    unbroken = run(folder, with_two_adapters, callbacks=[OnStep(1, copy)], max_steps=3)
+    engines.assert_same(run(folder, with_two_adapters, resume=2, max_steps=3), unbroken)
     assert not any(".ref." in name for name in hf.files_of(folder / "run" / "checkpoint-2"))
 
 
@@ -142,6 +138,35 @@ def test_a_subclass_decides_what_is_saved_and_its_checkpoints_resume(folder, sub
     assert not any(info.values())
     engines.assert_same(policy.state_dict(), {name: unbroken[f"policy.{name}"] for name in policy.state_dict()})
     engines.assert_same(run(folder, WithValue, resume=1, **options), unbroken)
+
+
+def with_two_adapters(model):
+    model = peft.get_peft_model(model, LORA)
+    model.add_adapter("ref", LORA)
+    return model
+
+
+def test_a_checkpoint_that_is_written_again_has_the_users_files_and_nothing_of_the_older_run(folder):
+    def files(path):
+        found = (str(one.relative_to(path)) for one in path.rglob("*") if one.is_file())
+        return {re.sub("training-state-[^/]*", "state", name) for name in found} - {"README.md", "ref/README.md"}
+
+    def whole(model):
+        return model
+
+    own_save = {"cls": type("Mixed", (zeroload.hf.TrainerMixin, FiltersTheState), {})}
+    runs = [(WithValue, own_save), (whole, {}), (with_two_adapters, {}), (whole, {"save_only_model": True})]
+    checkpoint, mine = folder / "run" / "checkpoint-1", {"notes.txt", "global_step_state/notes.txt", "ema.safetensors"}
+    run(folder, whole, cls=transformers.Trainer, max_steps=1, save_steps=1)
+    for name in mine:
+        engines.written(checkpoint / name, Path.touch)
+    for number, (make, options) in enumerate(runs):
+        options |= {"max_steps": 1, "save_steps": 1, "learning_rate": 0.01 * (number + 2)}
+        newest = run(folder, make, **options)
+        run(folder, make, out=f"alone{number}", **options)
+        assert files(checkpoint) == files(folder / f"alone{number}" / "checkpoint-1") | mine
+        if "save_only_model" not in options:
+            engines.assert_same(run(folder, make, resume=1, **options), newest)
 
 
 class Numbers(torch.utils.data.IterableDataset):

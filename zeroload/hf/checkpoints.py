@@ -5,21 +5,28 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 
 from zeroload.core.errors import CheckpointError
 from zeroload.formats import survey
 from zeroload.ranks.group import RankGroup
-from zeroload.storage import drafts, local, ownership
+from zeroload.storage import drafts, local
 from zeroload.storage import folder as folders
 from zeroload.storage.publish import sync
 
 # Made by rank 0, so a host that doesn't see it has a disk of its own; and gone if another job has taken over.
 _MARKER = "rank0"
 _REPLACED = "replaced-"
-# What the stock Trainer leaves for DeepSpeed. Beside the new weights it would be taken for their masters.
-_OF_DEEPSPEED = re.compile(r"latest|global_step\d+|zero_to_fp32\.py")
+RUN_FOLDER = "global_step_state"
+"""Where a checkpoint has the whole model and its training state, if a subclass chose what its own folder holds.
+Code that copies a checkpoint without its training state goes by how DeepSpeed's folders begin."""
+# What the Trainer, DeepSpeed and we write of a run beside its weights.
+_OF_THE_RUN = re.compile(
+    r"(trainer_state|data_position)\.json|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)"
+    r"|latest(_universal)?|global_step\d+(_universal)?|zero_to_(fp32|torch)\.py"
+)
+_CONFIGS = (folders.CONFIG_NAME, folders.ADAPTER_CONFIG_NAME, "generation_config.json")
 
 
 class CheckpointDraft:
@@ -57,7 +64,7 @@ class CheckpointDraft:
             for path in [*self.folder.iterdir(), self.folder]:
                 sync(path)
             if os.path.lexists(self.destination):
-                _link_the_rest(self.destination, self.folder, (self.destination / folders.TRAINER_STATE_NAME).exists())
+                _link_the_rest(self.destination, self.folder)
                 os.rename(self.destination, self._home / (_REPLACED + self.destination.name))
             os.rename(self.folder, self.destination)
             sync(self.destination.parent)
@@ -75,37 +82,38 @@ class CheckpointDraft:
                 shutil.rmtree(draft, ignore_errors=True)
 
 
-def _link_the_rest(old: Path, new: Path, is_older: bool) -> None:
-    """The stock Trainer writes over an older checkpoint of the same step, and leaves all other files. So do we.
+def _link_the_rest(old: Path, new: Path) -> None:
+    """A checkpoint that is written again keeps nothing of the older one, and all that others have put in its folder.
 
-    Unless `is_older`, the folder has only what a subclass wrote there during this save. Files are linked and not
-    renamed, so that the old folder is whole until the new one has its name.
+    Files are linked and not renamed, so that the old folder is whole until the new one has its name.
     """
-    names, written = local.list_folder(old), local.list_folder(new)
-    gone: set[str] = set()
-    for entries in (folders.ENTRY_POINTS, folders.ADAPTER_POINTS):
-        if is_older and written.intersection(entries):
-            found = [replace(one.save, is_in_the_way=True) for one in survey.saves_in(old, names)]
-            found = [save for save in found if save.files[0] in entries]
-            gone.update(name for save in ownership.decide(found, [], overwrite=True).removed for name in save.files)
-            gone.update(filter(_OF_DEEPSPEED.fullmatch, names))
+    gone = {old / name for name in os.listdir(old) if _OF_THE_RUN.fullmatch(name)}
+    if gone:  # Else the folder has only what a subclass wrote there during this save.
+        gone.update(_model_files(old), _model_files(old / RUN_FOLDER))
 
-    def carry(name: str) -> None:
-        source, target = old / name, new / name
-        if name in gone or drafts.is_draft(name):
+    def carry(source: Path) -> None:
+        target = new / source.relative_to(old)
+        if source in gone or drafts.is_draft(source.name):
             return
-        if source.is_symlink() or not source.is_dir():
-            if not os.path.lexists(target):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    os.link(source, target, follow_symlinks=False)
-                except OSError:  # Some filesystems have no hard links.
-                    shutil.copy2(source, target, follow_symlinks=False)
-        elif target.is_dir():
-            _link_the_rest(source, target, is_older)
-        else:
-            for child in os.listdir(source):
-                carry(f"{name}/{child}")
+        if source.is_dir() and not source.is_symlink():
+            for child in source.iterdir():
+                carry(child)
+        elif not os.path.lexists(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(source, target, follow_symlinks=False)
+            except OSError:  # Some filesystems have no hard links.
+                shutil.copy2(source, target, follow_symlinks=False)
 
-    for name in names:
-        carry(name)
+    for path in old.iterdir():
+        carry(path)
+
+
+def _model_files(folder: Path) -> Iterator[Path]:
+    """The weights in a folder, with their configs and training state. A model's other adapters are in subfolders."""
+    names = local.list_folder(folder) if folder.is_dir() else set()
+    yield from (folder / name for one in survey.saves_in(folder, names) for name in one.save.files)
+    yield from (folder / name for name in _CONFIGS)
+    if folders.ADAPTER_CONFIG_NAME in names or not any(name in names for name in folders.ENTRY_POINTS):
+        for config in folder.glob(f"*/{folders.ADAPTER_CONFIG_NAME}"):
+            yield from _model_files(config.parent)

@@ -23,7 +23,7 @@ from zeroload.core.patching import replaced, wrapped
 from zeroload.hf import accelerator, masters, pushing
 from zeroload.hf import trainer_loading as loading
 from zeroload.hf import trainer_saving as saving
-from zeroload.hf.checkpoints import CheckpointDraft
+from zeroload.hf.checkpoints import RUN_FOLDER, CheckpointDraft
 from zeroload.hf.data_position import DataPosition
 from zeroload.hf.pretrained import lacking
 from zeroload.hf.rotation import Rotation
@@ -114,7 +114,7 @@ def _save_optimizer_and_scheduler(self: Any, original: Original, output_dir: str
         original(output_dir)
         return
     if draft.wants_state:
-        _save_run(self, Path(output_dir, saving.RUN_FOLDER))
+        _save_run(self, Path(output_dir, RUN_FOLDER))
     if self.args.should_save and self.model_wrapped.lr_scheduler is None:
         torch.save(self.lr_scheduler.state_dict(), Path(output_dir, stock.SCHEDULER_NAME))
 
@@ -136,7 +136,7 @@ def _save_checkpoint(self: Any, original: Original, model: Any, trial: Any) -> N
     ):
         original(model, trial)
         if args.load_best_model_at_end and not self._zeroload_has_run and _is_ours(self, "load_best_model_at_end"):
-            _save_run(self, draft.folder / saving.RUN_FOLDER)
+            _save_run(self, draft.folder / RUN_FOLDER)
 
     # The Trainer has looked for the best checkpoint among the drafts.
     best = os.path.join(self._get_output_dir(trial), f"{stock.PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")

@@ -12,11 +12,12 @@ from transformers import trainer as stock
 
 import zeroload
 from zeroload.core.errors import CheckpointError
-from zeroload.hf.trainer_saving import RUN_FOLDER, adapter_folders, follows_a_metric, group_of, schedule_in_engine
+from zeroload.hf.checkpoints import RUN_FOLDER
+from zeroload.hf.trainer_saving import adapter_folders, follows_a_metric, group_of, schedule_in_engine
 from zeroload.models.transformers import adapters
 from zeroload.ops.fallback import is_supported
 from zeroload.ops.training.positional import with_optimizer
-from zeroload.storage.folder import STATE_PREFIX
+from zeroload.storage.folder import ALL_POINTS, STATE_PREFIX
 
 
 class _Found(NamedTuple):
@@ -32,7 +33,8 @@ def _find(trainer: Any, checkpoint: Path) -> _Found:
     group, found = group_of(trainer, "train"), None
     with group.assembled():
         if group.rank == 0:
-            folder = checkpoint / RUN_FOLDER if (checkpoint / RUN_FOLDER).is_dir() else checkpoint
+            is_inside = any((checkpoint / RUN_FOLDER / name).exists() for name in ALL_POINTS)
+            folder = checkpoint / RUN_FOLDER if is_inside else checkpoint
             places = [one for one in adapter_folders(trainer.model, folder) if one[1].is_dir()]
             found = _Found(folder, os.listdir(folder), places)
         return group.share("finding the checkpoint", found)

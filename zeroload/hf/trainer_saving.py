@@ -26,10 +26,6 @@ from zeroload.ops.fallback import fall_back
 from zeroload.ranks.group import RankGroup
 from zeroload.storage.folder import ADAPTER_NAME, DRAFT_PREFIX
 
-RUN_FOLDER = "global_step_state"
-"""Where a checkpoint has the whole model and its training state, if a subclass chose what its own folder holds.
-Code that copies a checkpoint without its training state goes by how DeepSpeed's folders begin."""
-
 
 def group_of(trainer: Any, verb: str) -> RankGroup:
     return RankGroup(verb, None, trainer.args.ddp_timeout)
