@@ -108,7 +108,7 @@ def resume_into(
     offer = OfferOnBase(call, sources, rename, selection, view, training, on_mismatch, report)
     loaded = load_into(call, offer, strict, on_mismatch, False, report)
     optimizer.restore(call, live, training, cohorts, [] if reset_optimizer else loaded, report)
-    restore_progress()
+    report.notes += restore_progress()
     if saved_hyperparameters:
         live.take_hyperparameters(saved_groups)
     rank_state.restore(call, live.engine.device, training, selection, {pair.tensor for pair in loaded}, report)

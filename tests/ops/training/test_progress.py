@@ -59,6 +59,36 @@ def test_a_scheduler_outside_the_engine_goes_on_at_its_rate(kind, tmp_path):
         scheduler = scheduler or SCHEDULES[kind](new.basic_optimizer)
         scheduler.load_state_dict(report.client_state.get("schedule", state))
         assert (train(new, scheduler, 3), report.changed) == (expected, {})
+        assert "don't step it up to the saved step" in report.notes[0]
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+@pytest.mark.parametrize("with_state", [False, True])
+def test_a_job_without_the_saved_runs_scheduler_trains_at_its_own_rate(with_state, tmp_path):
+    old, new = start(), start()
+    scheduler = lr_scheduler.LambdaLR(old.basic_optimizer, lambda steps: 1 - steps / 3)
+    train(old, scheduler, 3)
+    zeroload.save(
+        old, tmp_path, resumable=True, client_state={"schedule": scheduler.state_dict()} if with_state else {}
+    )
+    for _ in range(2):  # The second time, as in rolling back.
+        report = zeroload.resume(new, tmp_path)
+        assert "own rates apply" in report.notes[0]
+        assert with_state or report.changed == {"lr": (0, 0.01)}
+        train(new, None, 1)
+        assert rates(new) == [0.01] * 2
+        assert not torch.equal(new.module.embed.weight, old.module.embed.weight)
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_a_scheduler_that_is_made_afterwards_at_the_saved_step(tmp_path):
+    old, new = start(), start()
+    scheduler = lr_scheduler.LambdaLR(old.basic_optimizer, lambda steps: 1 - steps / 8)
+    train(old, scheduler, 3)
+    zeroload.save(old, tmp_path, resumable=True)
+    steps = zeroload.resume(new, tmp_path).global_steps
+    later = lr_scheduler.LambdaLR(new.basic_optimizer, scheduler.lr_lambdas, last_epoch=steps - 1)
+    assert train(new, later, 2) == train(old, scheduler, 2)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

@@ -5,8 +5,8 @@ A scheduler's state dict doesn't hold the current rate, since PyTorch counts on 
 
 from __future__ import annotations
 
-import functools
 import gc
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,37 +17,85 @@ from zeroload.formats.deepspeed import settings
 
 Group = dict[str, Any]
 
+_RESTORED = (
+    "The rates were restored, for a scheduler outside the engine. Load its state dict, and don't step it up to the "
+    "saved step, which would move them a second time."
+)
+_AWAITED = " There is no such scheduler yet. If there is none at the next step either, this job's own rates apply."
+_NOT_RESTORED = (
+    "The saved run had a scheduler outside the engine. This job has none, so its own rates apply. To go on at the "
+    "saved rates, make the scheduler before resume."
+)
+# Optimizers whose groups have an `initial_lr` from us, and so not from a scheduler.
+_marked: weakref.WeakSet[Any] = weakref.WeakSet()
 
-def follow(engine: Any, inner: Any, saved: Sequence[Group | None], record: Record, default: Any) -> None:
-    """Put each group's rate where its `saved` group's was, in proportion if this job starts from another rate.
 
-    `default` is the inner optimizer's own rate. A job that shows no schedule, and has a new rate, keeps that.
+def follow(engine: Any, inner: Any, saved: Sequence[Group | None], record: Record, default: Any) -> list[str]:
+    """If this job has a schedule, put each group's rate where its `saved` group's was. Returns notes for the report.
+
+    `default` is the inner optimizer's own rate.
     """
-    is_new = record.default_lr not in (None, default)
+    groups = inner.param_groups
+    has_mark = inner not in _marked and any("initial_lr" in group for group in groups)
+    moves = [_moved(group, old, record, default) for group, old in zip(groups, saved, strict=True)]
+    for group, move in zip(groups, moves, strict=True):
+        if "initial_lr" in move:  # A scheduler that is made with `last_epoch` needs it.
+            group["initial_lr"] = move.pop("initial_lr")
+            _marked.add(inner)
+    own = [_values(group, move) for group, move in zip(groups, moves, strict=True)]
+    if own == moves:
+        return []
+    is_driven = has_mark or engine.lr_scheduler is not None or _has_scheduler(inner, engine.optimizer)
+    has_state = any(map(_is_schedule, _nested(next(iter(record.client_states), {}).values())))
+    if not is_driven and not (has_state and record.default_lr in (None, default)):
+        return [_NOT_RESTORED] if inner in _marked else []
+    for group, move in zip(groups, moves, strict=True):
+        assign(group, move)
+    if is_driven:
+        return [_RESTORED] if engine.lr_scheduler is None else []
+    _undo_unless_scheduled(engine, inner, moves, own)
+    return [_RESTORED + _AWAITED]
 
-    @functools.cache
-    def is_driven() -> bool:
-        may_come_later = not is_new and any(map(_is_schedule, _nested(next(iter(record.client_states), {}).values())))
-        return engine.lr_scheduler is not None or may_come_later or _has_scheduler(inner, engine.optimizer)
 
-    for group, old in zip(inner.param_groups, saved, strict=True):
-        like = old or record.groups[0]
-        if "lr" not in like or "lr" not in group:
-            continue
-        rate = float(group["lr"])
-        if "initial_lr" in like:  # PyTorch's schedulers leave this mark, but for ReduceLROnPlateau.
-            base, old_base = float(group.get("initial_lr", rate)), like["initial_lr"]
-            may_come_later = base == old_base and record.settings.get("scheduler") is None
-            if "initial_lr" not in group and not may_come_later:
-                continue
-            group.setdefault("initial_lr", base)
-        elif old and "initial_lr" not in group and (old["lr"] != rate or is_new) and is_driven():
-            base, old_base = (default, record.default_lr) if is_new and rate == default else (1, 1)
-        else:
-            continue
-        assign(group, {"lr": like["lr"] if base == old_base or not old_base else like["lr"] / old_base * base})
-        if "base_momentum" in like:  # Cyclic schedules move this too.
-            assign(group, {key: like[key] for key in ("betas", "momentum") if key in like and key in group})
+def _moved(group: Group, old: Group | None, record: Record, default: Any) -> Group:
+    """What the saved schedule would have changed in this group: in proportion, if it starts from another rate."""
+    like = old or record.groups[0]
+    if "lr" not in like or "lr" not in group:
+        return {}
+    rate, move = float(group["lr"]), {}
+    if "initial_lr" in like:  # PyTorch's schedulers leave this mark, but for ReduceLROnPlateau.
+        base, old_base = float(group.get("initial_lr", rate)), like["initial_lr"]
+        if "initial_lr" not in group:
+            if base != old_base or record.settings.get("scheduler") is not None:
+                return {}
+            move["initial_lr"] = base
+    elif old and "initial_lr" not in group:
+        base, old_base = (default, record.default_lr) if rate == default else (1, 1)
+    else:
+        return {}
+    move["lr"] = like["lr"] if base == old_base or not old_base else like["lr"] / old_base * base
+    if "base_momentum" in like:  # Cyclic schedules move this too.
+        move |= {key: like[key] for key in ("betas", "momentum") if key in like and key in group}
+    return move
+
+
+def _undo_unless_scheduled(engine: Any, inner: Any, moves: list[Group], own: list[Group]) -> None:
+    """A scheduler may be made after `resume`, from the state in `client_state`. Only the next step can tell."""
+    pending = list(zip(inner.param_groups, moves, own, strict=True))
+
+    def before_step(*_: Any) -> None:
+        if pending and not _has_scheduler(inner, engine.optimizer):
+            for group, move, values in pending:
+                if _values(group, move) == move:  # Else the loop has set it since.
+                    assign(group, values)
+        pending.clear()
+
+    inner.register_step_pre_hook(before_step)
+
+
+def _values(group: Group, keys: Iterable[str]) -> Group:
+    """In the form that a record has them."""
+    return {key: list(group[key]) if key == "betas" else float(group[key]) for key in keys}
 
 
 def assign(group: Group, values: Mapping[str, Any]) -> None:

@@ -74,10 +74,11 @@ class LiveTraining:
             helpers={key: _frozen_state(helper) for key, helper in self._helpers().items()},
         )
 
-    def prepare_restore(self, record: Record, saved_groups: Sequence[rates.Group | None]) -> Callable[[], None]:
+    def prepare_restore(self, record: Record, saved_groups: Sequence[rates.Group | None]) -> Callable[[], list[str]]:
         """Raise if the progress can't be restored, changing nothing. Returns the function that restores it.
 
-        `saved_groups` has, for each of the optimizer's groups, the one that its parameters were in.
+        That gives notes for the report. `saved_groups` has, for each of the optimizer's groups, the one that its
+        parameters were in.
         """
         engine, helpers = self.engine, self._helpers()
         states = {key: plain.thaw(record.helpers.get(key), as_tensor) for key in helpers}
@@ -93,10 +94,11 @@ class LiveTraining:
         taken = engine.global_steps - engine.skipped_steps
         move_schedule = schedules.prepare_restore(engine.lr_scheduler, self._inner.param_groups, taken, steps)
 
-        def restore() -> None:
+        def restore() -> list[str]:
             move_schedule()
+            notes = []
             if record.groups and (engine.lr_scheduler is None or "lr_scheduler" in helpers):
-                rates.follow(engine, self._inner, saved_groups, record, self._default_lr())
+                notes = rates.follow(engine, self._inner, saved_groups, record, self._default_lr())
             for key in (key for key, state in states.items() if state):
                 helpers[key].load_state_dict(states[key])
             engine.global_steps, engine.skipped_steps = record.global_steps, record.skipped_steps
@@ -105,6 +107,7 @@ class LiveTraining:
             scaler = vars(self._scaler())
             dynamic = settings.loss_scale(scaler)  # A fixed scale is a setting, and stays.
             scaler.update({key: value for key, value in record.loss_scale.items() if key in dynamic})
+            return notes
 
         return restore
 
