@@ -9,6 +9,7 @@ import transformers
 from deepspeed.compile import backend
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers.initialization import no_init_weights
 
 import zeroload
 from tests.support import engines, transformers_models
@@ -117,7 +118,7 @@ def test_a_transformers_model_from_the_meta_device(kind, tmp_path):
 
 def test_buffers_that_were_changed_on_purpose_stay():
     true = transformers_models.tiny("llama")
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         uninitialized = type(true)(true.config)
     zeroload.load(uninitialized, true)
     for model in (uninitialized, copy.deepcopy(true)):
@@ -128,7 +129,7 @@ def test_buffers_that_were_changed_on_purpose_stay():
 
 def test_a_table_that_was_computed_in_bf16_is_no_garbage():
     config = transformers.GPTJConfig(vocab_size=11, n_embd=16, n_head=2, n_layer=1, rotary_dim=8)
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
     assert zeroload.load(model, transformers.GPTJModel(config)).tensors
     assert torch.get_default_dtype() == torch.float32
@@ -153,7 +154,21 @@ def test_any_other_model_from_the_meta_device(garbage):
 
     copied = copy.deepcopy(make())
     copied.table = torch.zeros(5)
-    zeroload.load(copied, weights(make))
+    with pytest.warns(UserWarning, match="never written.*table"):
+        zeroload.load(copied, weights(make))
+
+
+@pytest.mark.parametrize("garbage", [0, float("nan"), 1e-41])
+def test_resetting_the_parameters_does_not_hide_an_unwritten_buffer(garbage):
+    model = nn.Linear(8, 8, device="meta")
+    model.register_buffer("table", torch.arange(5.0, device="meta"), persistent=False)
+    model.to_empty(device="cpu").reset_parameters()
+    model.table.data.fill_(garbage)
+    meant = copy.deepcopy(model)
+    meant.table.copy_(meant.table.clone())
+    with pytest.warns(UserWarning, match="no checkpoint has them: table"):
+        assert zeroload.load(model, nn.Linear(8, 8)).notes
+    assert not zeroload.load(meant, nn.Linear(8, 8)).notes
 
 
 @pytest.mark.ranks(2, hardware="cpu")

@@ -1,12 +1,11 @@
 """Buffers that `to_empty` left as garbage, and that no load would fill because no checkpoint has them.
 
 PyTorch keeps no record of `to_empty`. A transformers model can say what its buffers should hold. Of any other we know
-only how memory looks that was never written, so both its weights and the buffer must look that way.
+only how memory looks that was never written. If both its weights and the buffer look that way, the load is refused.
+The buffer alone may be meant so, as a cache of zeros or a mask is, and gets a warning.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,34 +22,40 @@ _LEAST, _MOST = 1e-30, 1e15
 _checked = WeakIdKeyDictionary()
 
 
-def refuse_unwritten_buffers(model: LiveModel) -> None:
+def check_buffers(model: LiveModel) -> list[str]:
+    """Raise if some are garbage. Returns a warning if some may be."""
     buffers = [
         (prefix, module, key, buffer)
         for prefix, module in model.modules.items()
         for key in sorted(module._non_persistent_buffers_set)
-        if (buffer := module._buffers.get(key)) is not None and buffer.numel()
+        if (buffer := module._buffers.get(key)) is not None and buffer.numel() and not why_not_dense(buffer)
     ]
     first = next((shard.tensor for _, shard in model.held()), None)
     if not buffers or first is None or first in _checked:
-        return
-    is_empty = _has_unwritten_weights(model)
-
-    def is_garbage(prefix: str, module: Any, key: str, buffer: torch.Tensor) -> bool:
-        if why_not_dense(buffer):
-            return False
-        owner = hf.owner(model.modules, prefix)
-        is_suspect = owner is not None and (is_empty or not hf.is_initialized(module))
-        if is_suspect and (is_right := hf.is_right(owner, module, key)) is not None:
-            return not is_right
-        return is_empty and (_is_wild(buffer) or (_is_untouched(buffer) and not buffer.any()))
-
-    if names := [one[0] + one[2] for one in buffers if is_garbage(*one)]:
+        return []
+    is_empty, garbage, doubtful = _has_unwritten_weights(model), list[str](), list[str]()
+    for prefix, module, key, buffer in buffers:
+        is_untouched, owner = _is_untouched(buffer), hf.owner(model.modules, prefix)
+        looks_unwritten = ((is_empty or is_untouched) and _is_wild(buffer)) or (is_untouched and not buffer.any())
+        is_suspect = owner is not None and (is_empty or looks_unwritten or not hf.is_initialized(module))
+        is_right = hf.is_right(owner, module, key) if is_suspect else None
+        if is_right is False or (is_right is None and looks_unwritten and is_empty):
+            garbage.append(prefix + key)
+        elif is_right is None and looks_unwritten and buffer.numel() > 1:  # One value is mostly a counter.
+            doubtful.append(prefix + key)
+    if garbage:
         raise UnsupportedError(
             f"These buffers don't hold what the model computes for them, as after to_empty(), and no checkpoint has "
-            f"them: {shorten(names)}. The model is unchanged. Build it under deepspeed.zero.Init and not on the meta "
+            f"them: {shorten(garbage)}. The model is unchanged. Build it under deepspeed.zero.Init and not on the meta "
             "device, or fill them in place before the load. To give one other values, do so after the load."
         )
     _checked[first] = True
+    warning = (
+        f"These buffers look as if they were never written, and no checkpoint has them: {shorten(doubtful)}. If the "
+        "model went through to_empty(), compute them again: reset_parameters() mostly doesn't. If they are meant so, "
+        "an operation in place, such as buffer.copy_(buffer.clone()), ends this warning."
+    )
+    return [warning] if doubtful else []
 
 
 def _has_unwritten_weights(model: LiveModel) -> bool:

@@ -16,7 +16,7 @@ from zeroload.core.names import Patterns, Rename, Selection, suggest_rename
 from zeroload.core.reports import LoadReport
 from zeroload.models.deepspeed import optimizer_state, partitions
 from zeroload.models.transformers.views import Inbound
-from zeroload.models.unwritten import refuse_unwritten_buffers
+from zeroload.models.unwritten import check_buffers
 from zeroload.ops.call import Call, collective
 from zeroload.ops.checking import check_part, match_part, refuse_overflow
 from zeroload.ops.matching import OnMismatch, Pair, check_on_mismatch
@@ -71,7 +71,7 @@ def load_into(
     call.model.require_masters()
     partitions.require_releasable(call.model.engines)
     if call.group.verb != "from_pretrained":  # That has just built the model, and with its buffers.
-        refuse_unwritten_buffers(call.model)
+        call.warn(report, *check_buffers(call.model))
     report.notes += offer.notes
     forms = optimizer_state.forms_of(call.model.buffers) if reset_optimizer else {}
     exchanged = next((source.exchanged_because for source in offer.sources if source.exchanged_because), None)
