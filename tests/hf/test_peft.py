@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import zeroload
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support import transformers_models as hf
 
 
@@ -150,7 +150,7 @@ MERGES = {
 @pytest.mark.ranks(3, hardware="cpu")
 @pytest.mark.parametrize("name", MERGES)
 def test_a_merged_model_gives_the_adapted_logits(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("zeroload.models.transformers.merging._BLOCK_ELEMENTS", 100)
+    internals.shrink(monkeypatch, merge_elements=100)
     kind, config = MERGES[name]
     engine = engines.initialize(adapted(config, kind), "3-fp32", lr=0.01)
     hf.step(engine)

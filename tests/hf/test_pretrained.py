@@ -11,11 +11,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from transformers.integrations import deepspeed as integration
 
 import zeroload.hf
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support import transformers_models as hf
-from zeroload.formats import detect
-from zeroload.models.deepspeed import refusals
-from zeroload.storage.local import File
 
 
 def rewritten(folder, change):
@@ -32,7 +29,7 @@ def test_loads_as_transformers_does_and_comes_back_out(kind, tmp_path):
 
 @pytest.mark.ranks(3)
 def test_experts_spread_over_shards_load_and_train(tmp_path, monkeypatch):
-    monkeypatch.setattr("zeroload.models.deepspeed.building._BLANK_ELEMENTS", 1)
+    internals.shrink(monkeypatch, blank_elements=1)
     source = hf.saved(hf.tiny("mixtral"), tmp_path / "in", max_shard_size="10KB")
     model, truth = hf.assert_round_trip(
         AutoModelForCausalLM, source, tmp_path, "3-fp32", experts_implementation="eager"
@@ -44,10 +41,8 @@ def test_experts_spread_over_shards_load_and_train(tmp_path, monkeypatch):
 
 @pytest.mark.ranks(2, hardware="cpu")
 def test_a_rank_reads_only_its_slices_and_nothing_is_sent(tmp_path, monkeypatch):
-    from zeroload.formats.views import View
-
-    source, read, original = hf.saved(hf.tiny("mixtral"), tmp_path), [], View.read
-    monkeypatch.setattr(View, "read", lambda self, at, into: read.append(len(into)) or original(self, at, into))
+    source, read = hf.saved(hf.tiny("mixtral"), tmp_path), []
+    internals.before_reading(monkeypatch, read.append)
     sent = dist.group.WORLD._get_sequence_number_for_group()
     hf.partitioned(AutoModelForCausalLM, source)
     assert dist.group.WORLD._get_sequence_number_for_group() == sent
@@ -74,7 +69,7 @@ def test_another_head_and_legacy_names(cls, tmp_path):
 
 @pytest.mark.ranks(2, hardware="cpu")
 def test_mismatched_sizes(tmp_path, monkeypatch):
-    monkeypatch.setattr("zeroload.models.deepspeed.building._BLANK_ELEMENTS", 1)
+    internals.shrink(monkeypatch, blank_elements=1)
     source = hf.saved(hf.tiny("tied"), tmp_path)
     with engines.all_raise(RuntimeError, "ignore_mismatched_sizes"):
         hf.partitioned(AutoModelForCausalLM, source, vocab_size=41)
@@ -187,7 +182,7 @@ def test_hpz_takes_our_path_and_a_layout_that_we_refuse_takes_transformers_own(r
     source = hf.saved(truth, tmp_path)
     config = engines.config("3-fp32", zero_optimization={"zero_hpz_partition_size": 2})
     if refused:
-        monkeypatch.setitem(refusals._SPLIT_MODULES, "torch.nn.modules.sparse.Embedding", "embeddings")
+        internals.refuse_embeddings(monkeypatch)
     with hf.without_deepspeed(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = zeroload.hf.from_pretrained(AutoModelForCausalLM, source, deepspeed=config)
@@ -240,16 +235,14 @@ def test_models_from_the_hub(cls, name, tmp_path):
 
 @pytest.mark.ranks(2, hardware="cpu")
 def test_a_save_between_two_shards_gives_an_error_and_never_a_mix(tmp_path, monkeypatch):
-    folder, newer = tmp_path / "model", hf.tiny("llama", seed=2)
+    folder, newer = tmp_path / "model", [hf.tiny("llama", seed=2)]
     zeroload.save(hf.tiny("llama"), folder, max_shard_size="10KB")
 
     def save_meanwhile(path):
-        if path.name.startswith("model-00002"):
-            monkeypatch.setattr(detect, "File", File)
-            zeroload.convert(newer.state_dict(), folder, max_shard_size="10KB")
-        return File(path)
+        if path.name.startswith("model-00002") and newer:
+            zeroload.convert(newer.pop().state_dict(), folder, max_shard_size="10KB")
 
-    monkeypatch.setattr(detect, "File", save_meanwhile)
+    internals.before_opening(monkeypatch, save_meanwhile)
     with engines.all_raise(zeroload.CheckpointError, "changed"):
         zeroload.hf.from_pretrained(AutoModelForCausalLM, folder, deepspeed=engines.config("3-fp32"))
 
@@ -262,7 +255,7 @@ def test_a_new_parameter_keeps_what_its_constructor_wrote_through_data(tmp_path,
             self.table = nn.Parameter(torch.empty(5, 7))
             self.table.data.fill_(0.5)
 
-    monkeypatch.setattr("zeroload.models.deepspeed.building._BLANK_ELEMENTS", 1)
+    internals.shrink(monkeypatch, blank_elements=1)
     source = hf.saved(hf.tiny("llama"), tmp_path / "in")
     model = zeroload.hf.from_pretrained(Extended, source, deepspeed=engines.config("3-fp32"))
     assert torch.equal(hf.gathered(model)["table"], torch.full((5, 7), 0.5))

@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM
 from transformers.trainer_utils import get_last_checkpoint
 
 import zeroload.hf
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support import transformers_models as hf
 from tests.support.frameworks import accelerate_on_cpu, arguments, samples
+from tests.support.hosts import spread
 from zeroload.hf.checkpoints import CheckpointDraft
-from zeroload.models.deepspeed import refusals
 from zeroload.ranks.group import RankGroup
 
 
@@ -214,7 +214,7 @@ def test_saving_before_training(folder):
 def test_hpz_is_saved_our_way_and_a_layout_that_we_refuse_the_stock_way(folder, refused, monkeypatch):
     config = {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2, "reduce_bucket_size": 10000}}
     if refused:
-        monkeypatch.setitem(refusals._SPLIT_MODULES, "torch.nn.modules.sparse.Embedding", "embeddings")
+        internals.refuse_embeddings(monkeypatch)
     warned = pytest.warns(UserWarning, match="library's own code") if refused else contextlib.nullcontext()
     with warned, accelerate_on_cpu():
         trainer = trainer_for(folder, config=config, stop=2)
@@ -263,12 +263,9 @@ def test_under_enable_a_subclass_keeps_its_files_and_rank_0_saves_alone_at_stage
 
 @pytest.mark.ranks(2, hardware="cpu")
 def test_hosts_with_their_own_disks_resume(folder, monkeypatch):
-    rank = torch.distributed.get_rank()
-    monkeypatch.setattr("zeroload.ranks.group.host_id", lambda: f"host{rank}")
+    spread(monkeypatch, "ab", folder)
     monkeypatch.setattr(transformers.TrainingArguments, "should_save", True)  # As save_on_each_node has it.
-    os.mkdir(own := folder / f"disk{rank}")
-    os.symlink(folder / "base", own / "base")
-    monkeypatch.chdir(own)
+    os.symlink(folder / "base", "base")
     unbroken = train(Path(), out="unbroken", save_strategy="no")
     train(Path(), stop=2)
     assert os.listdir("run") == ["checkpoint-2"]

@@ -7,12 +7,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import zeroload
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, seen, snapshot, step, written
 from tests.support.models import Stack, weights
-from zeroload.models import state as exporting
 from zeroload.models.hooks import standins
-from zeroload.ops import offers
 
 
 class Transposed(nn.Linear):
@@ -96,11 +94,10 @@ def by_own_names(model):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("kept_bytes", [0, standins.KEPT_BYTES])
+@pytest.mark.parametrize("kept_bytes", [0, 32 << 20])
 @pytest.mark.parametrize("setup", ["2-bf16", "3-bf16"])
 def test_hooks_that_compute(setup, kept_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(offers, "KEPT_BYTES", kept_bytes)
-    monkeypatch.setattr(exporting, "KEPT_BYTES", kept_bytes)
+    internals.shrink(monkeypatch, kept_bytes=kept_bytes)
     engine = engines.engine(setup, hooked)
     for seed, method in enumerate(["auto", "gather", "exchange"]):
         state = weights(hooked, seed)

@@ -11,11 +11,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 import zeroload
-from tests.support import engines, models
+from tests.support import engines, internals, models
 from tests.support.engines import all_raise, assert_same, written
 from tests.support.layouts import TOKENS, Case, loss_of
 from tests.support.models import untied
-from zeroload.transfer import plan
 
 METHODS = ["direct", "exchange", "gather"]
 ON_TWO = [
@@ -99,7 +98,7 @@ def test_on_four_ranks(case, tmp_path):
 
 @pytest.mark.ranks(2, hardware="cpu")
 def test_autotps_columns_are_read_once_and_traded_a_block_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "BATCH_BYTES", 24)
+    internals.shrink(monkeypatch, batch_bytes=24)
     case = Case("autotp", "2-fp32", tied=False)
     engine, weights = round_trip(case, tmp_path)
     split = [name for name in weights if name.endswith(("up.weight", "fused.weight", "down.weight", "out.weight"))]

@@ -12,15 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from tests.formats.helpers import assert_same, loaded, noise, saved, weights
 from tests.formats.runs import tiny_gpt2
-from zeroload import CheckpointError, UnsupportedError
-from zeroload.formats.views import View
-from zeroload.ops import convert as converting
-from zeroload.ops.convert import convert
+from tests.support import internals
+from zeroload import CheckpointError, UnsupportedError, convert
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, "fp16", torch.float64, torch.float8_e5m2])
 def test_a_cast_is_torchs_and_leaves_integers_alone(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(converting, "_CHUNK_BYTES", 24)
+    internals.shrink(monkeypatch, chunk_bytes=24)
     floats = {"a": weights()["layer0.weight"].t(), "b": torch.tensor([1.5, -torch.inf]).half(), "c": torch.ones(0, 2)}
     others = {"count": torch.tensor(2**40 + 1), "mask": torch.tensor([True])}
     report = convert(saved(tmp_path / "in", floats | others), tmp_path / "out.safetensors", dtype=dtype)
@@ -68,11 +66,11 @@ def test_a_refusal_leaves_the_destination_as_it_was(tmp_path, state, dtype, erro
 
 
 def test_a_failed_read_stops_every_thread_and_publishes_nothing(tmp_path, monkeypatch):
-    def read(self, offset, into):
+    def fail(nbytes):
         raise CheckpointError("the disk broke")
 
     source = saved(tmp_path / "in", weights(count=50))
-    monkeypatch.setattr(View, "read", read)
+    internals.before_reading(monkeypatch, fail)
     with pytest.raises(CheckpointError, match="the disk broke"):
         convert(source, tmp_path / "out")
     assert os.listdir(tmp_path) == ["in"]

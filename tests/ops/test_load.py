@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import zeroload
-from tests.support import engines, transformers_models
+from tests.support import engines, internals, transformers_models
 from tests.support.engines import (
     MAIN_SETUPS,
     SETUPS,
@@ -22,7 +22,6 @@ from tests.support.engines import (
     written,
 )
 from tests.support.models import Net, Stack, untied, weights
-from zeroload.transfer import plan, staging
 
 
 @pytest.mark.ranks(3)
@@ -41,9 +40,7 @@ def test_a_load_sticks_on_a_new_engine_and_between_steps(setup, tmp_path):
 @pytest.mark.parametrize("method", ["direct", "gather", "exchange"])
 @pytest.mark.parametrize("setup", ["2-bf16", "3-bf16", "3-fp32"])
 def test_tensors_larger_than_every_buffer(setup, method, tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "CHUNK_BYTES", 32)
-    monkeypatch.setattr(plan, "BUCKET_BYTES", 80)
-    monkeypatch.setattr(plan, "BATCH_BYTES", 200)
+    internals.shrink(monkeypatch, chunk_bytes=32, bucket_bytes=80, batch_bytes=200)
     engine, state = engines.engine(setup), weights()
     zeroload.load(engine, written(tmp_path / "w.safetensors", save_file, untied(state)), method=method)
     assert_holds(engine, state)

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from tests.formats.helpers import assert_same, saved, weights
 from zeroload import CheckpointNotFoundError
-from zeroload.ops.open import open as open_checkpoint
+from zeroload import open as open_checkpoint
 from zeroload.storage import hub
 from zeroload.storage.local import File
 

@@ -20,7 +20,7 @@ from torch import nn
 
 import zeroload
 from tests.ops.test_save import exact_state, read_folder, trained
-from tests.support import cluster, engines
+from tests.support import cluster, engines, internals
 from tests.support.engines import all_raise, assert_same, from_all_ranks, seen, step
 from tests.support.hosts import spread
 from tests.support.models import Net, Stack, weights
@@ -28,7 +28,7 @@ from tests.support.pool import free_port
 from tests.support.training import progress, start
 from zeroload import CheckpointError
 from zeroload.ops import drafting, save, snapshot
-from zeroload.transfer import device, plan
+from zeroload.transfer import device
 
 
 @contextlib.contextmanager
@@ -90,7 +90,7 @@ def test_resumable_saves_beside_training_and_other_calls(hosts, tmp_path, monkey
     for name in ("alltoall_base", "all_to_all_single", "allreduce", "broadcast"):
         if hasattr(dist.ProcessGroup, name):
             monkeypatch.setattr(dist.ProcessGroup, name, on_main_thread_only(getattr(dist.ProcessGroup, name)))
-    monkeypatch.setattr(plan, "BUCKET_BYTES", 4096)
+    internals.shrink(monkeypatch, bucket_bytes=4096)
     engine, expected = start("3-bf16"), {}
     spread(monkeypatch, hosts)
     for tag in "abc":

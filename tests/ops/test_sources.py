@@ -10,11 +10,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 import zeroload
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, on_first_rank, seen, step, written
 from tests.support.models import Net, Stack, untied, weights
 from zeroload.core import dtypes
-from zeroload.transfer import plan
 
 
 def strided(state):
@@ -58,7 +57,7 @@ def test_files(tmp_path):
 @pytest.mark.parametrize("method", ["auto", "gather"])
 @pytest.mark.parametrize("setup", ["2-bf16", "3-bf16"])
 def test_mappings_on_all_ranks_or_on_one(setup, method, monkeypatch):
-    monkeypatch.setattr(plan, "BUCKET_BYTES", 96)
+    internals.shrink(monkeypatch, bucket_bytes=96)
     engine, rank = engines.engine(setup), dist.get_rank()
     kinds = [
         lambda state: strided(state),

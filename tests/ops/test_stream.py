@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 
 import zeroload
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support.engines import MAIN_SETUPS, all_raise, assert_same, seen, step
 from tests.support.models import weights
-from zeroload.transfer import plan
 
 
 @pytest.mark.ranks(3)
@@ -33,7 +32,7 @@ def test_a_state_dict_is_a_copy_on_one_rank(setup, method):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("method", ["direct", "gather"])
 def test_a_stream_holds_a_few_tensors_at_a_time_and_can_be_left(method, monkeypatch):
-    monkeypatch.setattr(plan, "BATCH_BYTES", 64)
+    internals.shrink(monkeypatch, batch_bytes=64)
     engine = engines.engine("3-bf16")
     expected, alive = seen(engine), []
     for name, tensor in zeroload.stream(engine, method=method):
@@ -48,7 +47,7 @@ def test_a_stream_holds_a_few_tensors_at_a_time_and_can_be_left(method, monkeypa
 
 @pytest.mark.ranks(2)
 def test_a_moving_average_in_a_second_model(monkeypatch):
-    monkeypatch.setattr(plan, "BATCH_BYTES", 64)
+    internals.shrink(monkeypatch, batch_bytes=64)
     student, average = engines.engine("3-fp32", lr=0.1), engines.engine("3-fp32", seed=1, optimizer=None)
     expected = seen(average)
     for _ in range(3):

@@ -15,7 +15,7 @@ from tests.support.pool import free_port
 from zeroload import RankError
 from zeroload.ops.launch import _ask_mpi, device_index, discover, first_host
 
-HELLO = ROOT / "tests/ranks/hello.py"
+HELLO = ROOT / "tests/launch/hello.py"
 ONLY_LOOPBACK = "--mca oob_tcp_if_include lo --mca btl self,vader"
 BATCH = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=4 SLURM_JOB_NODELIST=n[00-02]"
 SRUN = (

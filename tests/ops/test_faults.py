@@ -14,13 +14,12 @@ from safetensors.torch import save_file
 from torch import nn
 
 import zeroload
-from tests.ranks.test_hosts import in_shards
-from tests.support import engines
+from tests.ops.test_hosts import in_shards
+from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, from_all_ranks, on_first_rank
 from tests.support.hosts import spread
 from tests.support.models import untied, weights
 from zeroload import CheckpointError
-from zeroload.formats import detect
 
 
 def failure(code):
@@ -136,15 +135,13 @@ def test_ranks_that_open_a_file_before_and_after_a_save_never_mix_the_two(tmp_pa
     new[0, 100] = 1
     engines.written(path, save_file, {"weight": torch.zeros(1, 1000)})
 
-    def read(*arguments, real=detect.read, **options):
-        catalog = real(*arguments, **options)
+    def replace_it(_):
         if dist.get_rank() == 0:  # The other looks at the file only after this.
             save_file({"weight": new}, tmp_path / "next")
             os.replace(tmp_path / "next", path)
-        return catalog
 
     with monkeypatch.context() as patch, all_raise(CheckpointError, "changed while it was being read"):
-        patch.setattr(detect, "read", read)
+        internals.after_parsing(patch, replace_it)
         zeroload.load(model, path)
     zeroload.load(model, path)
     assert torch.equal(model.weight, new)

@@ -12,13 +12,12 @@ from safetensors.torch import save_file
 
 import zeroload
 from tests.ops.test_sources import save_shards
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, from_all_ranks, on_first_rank, step, written
 from tests.support.hosts import spread
 from tests.support.models import Net, untied, weights
 from tests.support.training import progress, save, start
 from zeroload import CheckpointError, RankError
-from zeroload.formats import detect
 from zeroload.ops.sources import headers
 from zeroload.ranks.group import RankGroup
 from zeroload.transfer import choosing
@@ -28,7 +27,7 @@ def parsers(monkeypatch, action):
     """The ranks that parse during `action`."""
     parsed = []
     with monkeypatch.context() as patch:
-        patch.setattr(detect, "read", lambda *a, real=detect.read, **k: parsed.append(1) or real(*a, **k))
+        internals.before_parsing(patch, lambda: parsed.append(1))
         action()
     return [rank for rank, own in enumerate(from_all_ranks(parsed)) if own]
 
@@ -118,13 +117,11 @@ def test_a_description_that_cannot_be_sent_leaves_each_rank_to_parse(tmp_path, m
             for name in old.namelist():
                 new.writestr(name, old.read(name))
 
-    def read(*arguments, real=detect.read, **options):
-        catalog = real(*arguments, **options)
+    def start_reading(catalog):
         catalog.tensors["pad"].read(0, memoryview(bytearray(4)))  # This leaves a decompressor's state.
-        return catalog
 
     engine, path = engines.engine("3-bf16"), written(tmp_path / "w.bin", deflated, weights())
-    monkeypatch.setattr(detect, "read", read)
+    internals.after_parsing(monkeypatch, start_reading)
     assert parsers(monkeypatch, lambda: zeroload.load(engine, path, exclude="pad")) == [0, 1]
     assert_holds(engine, weights())
 
@@ -132,13 +129,12 @@ def test_a_description_that_cannot_be_sent_leaves_each_rank_to_parse(tmp_path, m
 @pytest.mark.slow
 @pytest.mark.ranks(2, hardware="cpu")
 def test_slow_parsing_outlasts_the_timeout_and_stalled_parsing_does_not(tmp_path, monkeypatch):
-    def read(*arguments, real=detect.read, **options):
+    def take_time():
         for pause in pauses:
             time.sleep(pause)
-        return real(*arguments, **options)
 
     path, pauses = written(tmp_path / "w", torch.save, weights()), [0.1] * 30
-    monkeypatch.setattr(detect, "read", read)
+    internals.before_parsing(monkeypatch, take_time)
     assert zeroload.load(Net(), path, timeout=2).seconds > 2
     pauses = [5]
     dist.barrier()
@@ -157,8 +153,7 @@ def test_small_jobs_check_every_file_and_large_ones_share_them_out():
 def test_auto_turns_to_an_exchange_for_small_slices_and_says_why(tmp_path, monkeypatch):
     engine, replicated = engines.engine("3-bf16"), engines.engine("2-bf16")
     path = written(tmp_path / "w", save_shards, weights())
-    monkeypatch.setattr(choosing, "_DISK_RANKS", 3)
-    monkeypatch.setattr(choosing, "_DISK_REQUESTS", 30)
+    internals.shrink(monkeypatch, disk_ranks=3, disk_requests=30)
     report = zeroload.load(engine, path)
     assert (report.method, report.reason[:32]) == ("exchange", "the ranks would make 36 reads of")
     assert from_all_ranks(report.bytes_read > 0) == [True, True, False]

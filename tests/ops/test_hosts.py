@@ -13,13 +13,12 @@ from torch import nn
 
 import zeroload
 from tests.storage.test_hub import server  # noqa: F401
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, from_all_ranks, masters, step
 from tests.support.hosts import spread
 from tests.support.models import Stack, untied, weights
 from tests.support.training import moments, progress, start
 from zeroload import CheckpointError, RankError
-from zeroload.transfer import plan
 
 ONE_GROUP = {"model_parameters": "one group"}
 
@@ -33,7 +32,7 @@ def in_shards(folder):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("setup", ["3-bf16", "2-bf16"])
 def test_the_hosts_that_have_a_file_share_the_reading(setup, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "BUCKET_BYTES", 400)
+    internals.shrink(monkeypatch, bucket_bytes=400)
     if spread(monkeypatch, "abc", tmp_path) != "a":
         torch.save(weights(), "w.bin")
     engine = engines.engine(setup)
@@ -225,3 +224,29 @@ def test_a_hub_id_is_downloaded_once_for_each_cache(caches, downloaded, server, 
     save_file(untied(weights(Stack)), server.folder / "model.safetensors")
     endpoint, caches = f"http://127.0.0.1:{server.server_port}", [tmp_path / name for name in caches]
     assert on_ranks(3, _load_from_the_hub, endpoint=endpoint, hosts="aba", caches=caches) == downloaded
+
+
+@pytest.mark.ranks(3, hardware="cpu")
+def test_copies_that_differ_in_one_or_two_values(tmp_path, monkeypatch):
+    internals.shrink(monkeypatch, fingerprint_bytes=20_000)
+    host, model = spread(monkeypatch, "aab", tmp_path), nn.Embedding(1001, 13)
+
+    def sources(change):
+        values = torch.arange(13_013.0)
+        if host == "b":
+            values[list(change)] = torch.tensor([*change.values()])
+        state = {"weight": values.view(1001, 13)}
+        dist.barrier()
+        if dist.get_rank():
+            save_file(state, "w.safetensors")
+            os.utime("w.safetensors", (1, 1))
+        dist.barrier()
+        return "w.safetensors", state
+
+    for source in sources({}):
+        assert zeroload.load(model, source).method == "direct"
+    for change in ({777: 0.0}, {9990: 0.0}, {5100: 5102.0, 5102: 5100.0}, {100: 2148.0, 2148: 100.0}):
+        for source in sources(change):
+            with all_raise(RankError, r"different weights as source 1 of 1 \(ranks 0-1 against rank 2\)"):
+                zeroload.load(model, source)
+    assert torch.equal(model.weight.flatten(), torch.arange(13_013.0))

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def kills(*arguments):
-    (output,) = run_together(([sys.executable, "-m", "tests.ranks.kills", *arguments], environment()))
+    (output,) = run_together(([sys.executable, "-m", "tests.ops.kills", *arguments], environment()))
     print(output[-1000:])
     return int(re.search(r"kills: (\d+)", output)[1])
 

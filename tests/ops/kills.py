@@ -1,7 +1,7 @@
 """Kills real two-rank saves, and after each kill reads the folder with zeroload and with transformers.
 
-    python -m tests.ranks.kills each FOLDER      before each filesystem operation of each rank, in turn
-    python -m tests.ranks.kills soak FOLDER N    N times, at random moments
+    python -m tests.ops.kills each FOLDER      before each filesystem operation of each rank, in turn
+    python -m tests.ops.kills soak FOLDER N    N times, at random moments
 
 It is a program of its own so that it can import everything once, and fork new ranks for every kill.
 """

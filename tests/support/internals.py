@@ -1,0 +1,59 @@
+"""What tests of behaviour must change inside zeroload. They reach it only from here, so a redesign edits one file."""
+
+from zeroload.formats import detect
+from zeroload.formats.views import View
+from zeroload.models.deepspeed import refusals
+
+_LIMITS = {
+    "chunk_bytes": ["transfer.staging.CHUNK_BYTES", "ops.convert._CHUNK_BYTES"],
+    "bucket_bytes": ["transfer.plan.BUCKET_BYTES"],
+    "batch_bytes": ["transfer.plan.BATCH_BYTES"],
+    "kept_bytes": ["ops.offers.KEPT_BYTES", "models.state.KEPT_BYTES"],
+    "fingerprint_bytes": ["ops.sources.fingerprints._CHUNK_BYTES"],
+    "blank_elements": ["models.deepspeed.building._BLANK_ELEMENTS"],
+    "merge_elements": ["models.transformers.merging._BLOCK_ELEMENTS"],
+    "disk_ranks": ["transfer.choosing._DISK_RANKS"],
+    "disk_requests": ["transfer.choosing._DISK_REQUESTS"],
+}
+
+
+def shrink(monkeypatch, **limits):
+    """Lower budgets and thresholds, so that a tiny model takes the paths of a large one."""
+    for limit, value in limits.items():
+        for name in _LIMITS[limit]:
+            monkeypatch.setattr(f"zeroload.{name}", value)
+
+
+def refuse_embeddings(monkeypatch):
+    """Make any model with an embedding one whose layout zeroload doesn't know."""
+    monkeypatch.setitem(refusals._SPLIT_MODULES, "torch.nn.modules.sparse.Embedding", "embeddings")
+
+
+def before_reading(monkeypatch, action):
+    """Call `action(nbytes)` before each read of a stored tensor's bytes."""
+    read = View.read
+    monkeypatch.setattr(View, "read", lambda view, offset, into: action(len(into)) or read(view, offset, into))
+
+
+def before_opening(monkeypatch, action):
+    """Call `action(path)` before each shard that an index names is opened."""
+    real = detect.File
+    monkeypatch.setattr(detect, "File", lambda path: action(path) or real(path))
+
+
+def before_parsing(monkeypatch, action):
+    """Call `action()` on each rank that is about to parse a checkpoint."""
+    real = detect.read
+    monkeypatch.setattr(detect, "read", lambda *arguments, **options: action() or real(*arguments, **options))
+
+
+def after_parsing(monkeypatch, action):
+    """Call `action(catalog)` on each rank that has parsed a checkpoint, before the others learn of it."""
+    real = detect.read
+
+    def read(*arguments, **options):
+        catalog = real(*arguments, **options)
+        action(catalog)
+        return catalog
+
+    monkeypatch.setattr(detect, "read", read)
