@@ -1,15 +1,26 @@
-"""Publishing a Trainer's `checkpoint-N` with one rename, since it resumes from the highest N, finished or not."""
+"""A Trainer's output folder: publishing each `checkpoint-N`, removing old ones, and what is pushed to the Hub.
+
+The Trainer resumes from the highest N, finished or not, so a checkpoint gets its name by one rename.
+"""
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+from transformers import trainer as stock
 
 from zeroload.core.errors import CheckpointError
+from zeroload.core.patching import replaced, wrapped
 from zeroload.formats import survey
+from zeroload.hf.replacing import count_not_finite
 from zeroload.ranks.group import RankGroup
 from zeroload.storage import drafts, local
 from zeroload.storage import folder as folders
@@ -26,6 +37,7 @@ _OF_THE_RUN = re.compile(
     r"(trainer_state|data_position)\.json|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)"
     r"|latest(_universal)?|global_step\d+(_universal)?|zero_to_(fp32|torch)\.py"
 )
+_SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
 _CONFIGS = (folders.CONFIG_NAME, folders.ADAPTER_CONFIG_NAME, "generation_config.json")
 
 
@@ -35,8 +47,10 @@ class CheckpointDraft:
     def __init__(self, group: RankGroup, destination: Path, with_state: bool) -> None:
         """Collective."""
         self.destination = destination
-        self.has_our_state = self.wants_state = with_state
-        """Whether zeroload saves the optimizer's state, and whether it has yet to."""
+        self.with_state = with_state
+        """Whether zeroload saves the optimizer's state."""
+        self.has_run = False
+        """Whether zeroload has saved the whole model here."""
         with group.assembled():
             self._home = destination.with_name(
                 drafts.TRAINER_PREFIX + group.share("naming the draft", os.urandom(8).hex())
@@ -117,3 +131,84 @@ def _model_files(folder: Path) -> Iterator[Path]:
     if folders.ADAPTER_CONFIG_NAME in names or not any(name in names for name in folders.ENTRY_POINTS):
         for config in folder.glob(f"*/{folders.ADAPTER_CONFIG_NAME}"):
             yield from _model_files(config.parent)
+
+
+class Rotation:
+    """`save_total_limit` for one `train()`, under which a run that has diverged displaces no checkpoint from before.
+
+    Making one and `after_saving` are collective.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._diverged = trainer, list[Path]()
+        # A mask may hold infinities on purpose.
+        self._infinite = count_not_finite(trainer.model_wrapped)[1] if trainer.args.save_total_limit else 0
+
+    def after_saving(self, group: RankGroup, checkpoint: Path) -> None:
+        args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
+        if not args.save_total_limit:
+            return
+        undefined, infinite = count_not_finite(self._trainer.model_wrapped)
+        has_diverged = group.rendezvous("looking for NaN", bool(undefined) or infinite > self._infinite, any)
+        # Of the checkpoints that have diverged, only the newest stays, and it doesn't count.
+        for old in self._diverged if args.should_save else ():
+            if old not in (checkpoint, best and Path(best)):
+                shutil.rmtree(old, ignore_errors=True)
+        self._diverged = [checkpoint] * has_diverged
+        if args.should_save and not has_diverged:
+            stock.rotate_checkpoints(str(checkpoint.parent), args.save_total_limit, best, use_mtime=True)
+
+
+def require_own_folder(group: RankGroup, output_dir: Path, is_adapter: bool) -> None:
+    """Collective. Each push copies weights into `output_dir`, so refuse what they would be mixed up with there."""
+    rivals = [*folders.ENTRY_POINTS] if is_adapter else [*folders.ADAPTER_POINTS, folders.ADAPTER_CONFIG_NAME]
+    with group.assembled():
+        patterns = [*rivals, f"{folders.STATE_PREFIX}*/"] if group.rank == 0 else []
+        if found := [name for pattern in patterns for name in glob.glob(pattern, root_dir=output_dir)]:
+            raise CheckpointError(
+                f"push_to_hub would put this {'adapter' if is_adapter else 'model'} beside {output_dir / found[0]}, "
+                "which belongs to another save. Move that away, or choose another output_dir."
+            )
+
+
+@contextmanager
+def uploading(output_dir: Path, checkpoint: Path | None = None) -> Iterator[None]:
+    """Have the Trainer upload the newest weights alone, and never a draft or stray training state.
+
+    Before an upload of `output_dir`, it may have copied `checkpoint`'s weights there.
+    """
+
+    def upload_folder(api: HfApi, original: Any, **options: Any) -> Any:
+        folder = Path(options["folder_path"])
+        ignored, deleted = [f"*{folders.DRAFT_PREFIX}*"], []
+        if folder == output_dir:
+            if checkpoint:
+                _remove_older_weights(output_dir, checkpoint)
+            ignored.append(f"*{folders.STATE_PREFIX}*/*")
+            deleted += _replaced_by(folder)
+        elif folder == checkpoint:  # hub_strategy asks for it with its training state, in place of the last one.
+            deleted.append("*")
+        for key, patterns in (("ignore_patterns", ignored), ("delete_patterns", deleted)):
+            given = options.get(key) or []
+            options[key] = [*([given] if isinstance(given, str) else given), *patterns] or None
+        return original(**options)
+
+    # Earlier releases of transformers have imported the method, already bound.
+    with wrapped(HfApi, "upload_folder", upload_folder), replaced(stock, "upload_folder", HfApi().upload_folder):
+        yield
+
+
+def _replaced_by(folder: Path) -> list[str]:
+    """What in the repository would hide these weights, or be applied to them. The Hub keeps what is uploaded too."""
+    if any((folder / name).exists() for name in folders.ENTRY_POINTS):
+        return [*folders.ALL_POINTS, *_SHARDS, folders.ADAPTER_CONFIG_NAME]
+    return [*folders.ADAPTER_POINTS] if any((folder / name).exists() for name in folders.ADAPTER_POINTS) else []
+
+
+def _remove_older_weights(output_dir: Path, checkpoint: Path) -> None:
+    for entries, shards in ((folders.ENTRY_POINTS, _SHARDS), (folders.ADAPTER_POINTS, ())):
+        if any((checkpoint / name).is_file() for name in entries):
+            # The entry points first, so that no index outlives its shards.
+            for old in [path for pattern in (*reversed(entries), *shards) for path in output_dir.glob(pattern)]:
+                if not (checkpoint / old.name).exists():
+                    old.unlink(missing_ok=True)

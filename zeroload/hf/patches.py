@@ -11,7 +11,7 @@ import transformers
 from accelerate import Accelerator  # type: ignore[import-untyped,unused-ignore]
 
 from zeroload.core.patching import wrapped
-from zeroload.hf import accelerator, guards, pretrained, trainer
+from zeroload.hf import guards, pretrained, saving, trainer
 
 _enabled: list[ExitStack] = []
 
@@ -30,8 +30,8 @@ def enable() -> None:
         stack.enter_context(pretrained.hooked())
         for name, override in trainer.overrides().items():
             stack.enter_context(wrapped(transformers.Trainer, name, functools.partial(_unless_mixed_in, override)))
-        stack.enter_context(wrapped(Accelerator, "get_state_dict", accelerator.get_state_dict))
-        stack.enter_context(wrapped(Accelerator, "save_model", accelerator.save_model))
+        stack.enter_context(wrapped(Accelerator, "get_state_dict", saving.accelerate_get_state_dict))
+        stack.enter_context(wrapped(Accelerator, "save_model", saving.accelerate_save_model))
         _enabled.append(stack.pop_all())
 
 

@@ -20,14 +20,11 @@ from transformers import trainer as stock
 
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced, wrapped
-from zeroload.hf import accelerator, masters, pushing
-from zeroload.hf import trainer_loading as loading
-from zeroload.hf import trainer_saving as saving
-from zeroload.hf.checkpoints import RUN_FOLDER, CheckpointDraft
+from zeroload.hf import loading, masters, saving
+from zeroload.hf.checkpoints import RUN_FOLDER, CheckpointDraft, Rotation, require_own_folder, uploading
 from zeroload.hf.data_position import DataPosition
 from zeroload.hf.pretrained import lacking
-from zeroload.hf.rotation import Rotation
-from zeroload.hf.trainer_saving import group_of
+from zeroload.hf.saving import group_of
 from zeroload.models.deepspeed import engines
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.transformers import adapters
@@ -103,17 +100,17 @@ def save_model(self: Any, original: Original, output_dir: str | None = None, _in
 def _save_run(self: Any, folder: Path) -> None:
     """The whole model, with the training state if the checkpoint is to have it."""
     draft = self._zeroload_draft
-    saving.save_weights(self, self.model_wrapped, folder, resumable=draft.wants_state)
-    draft.wants_state, self._zeroload_has_run = False, True
+    saving.save_weights(self, self.model_wrapped, folder, resumable=draft.with_state)
+    draft.has_run = True
 
 
 @_override
 def _save_optimizer_and_scheduler(self: Any, original: Original, output_dir: str) -> None:
     draft = vars(self).get("_zeroload_draft")
-    if draft is None or not draft.has_our_state:
+    if draft is None or not draft.with_state:
         original(output_dir)
         return
-    if draft.wants_state:
+    if not draft.has_run:
         _save_run(self, Path(output_dir, RUN_FOLDER))
     if self.args.should_save and self.model_wrapped.lr_scheduler is None:
         torch.save(self.lr_scheduler.state_dict(), Path(output_dir, stock.SCHEDULER_NAME))
@@ -130,12 +127,11 @@ def _save_checkpoint(self: Any, original: Original, model: Any, trial: Any) -> N
     draft = CheckpointDraft(group_of(self, "_save_checkpoint"), destination, with_state)
     with (
         replaced(self, "_zeroload_draft", draft),
-        replaced(self, "_zeroload_has_run", False),
         replaced(self, "_get_output_dir", lambda trial: str(draft.folder.parent)),
         replaced(self, "_push_from_checkpoint", lambda folder: None),
     ):
         original(model, trial)
-        if args.load_best_model_at_end and not self._zeroload_has_run and _is_ours(self, "load_best_model_at_end"):
+        if args.load_best_model_at_end and not draft.has_run and _is_ours(self, "load_best_model_at_end"):
             _save_run(self, draft.folder / RUN_FOLDER)
 
     # The Trainer has looked for the best checkpoint among the drafts.
@@ -157,7 +153,7 @@ def _save_checkpoint(self: Any, original: Original, model: Any, trial: Any) -> N
 
 
 def _uploading(self: Any, checkpoint: Path | None = None) -> AbstractContextManager[None]:
-    return pushing.uploading(Path(self.args.output_dir), checkpoint) if self.is_deepspeed_enabled else nullcontext()
+    return uploading(Path(self.args.output_dir), checkpoint) if self.is_deepspeed_enabled else nullcontext()
 
 
 @_override
@@ -226,7 +222,7 @@ def _prepare_for_training(
             "Turn off save_only_model or load_best_model_at_end."
         )
     if args.push_to_hub:
-        pushing.require_own_folder(group_of(self, "train"), Path(args.output_dir), adapters.has_adapters(self.model))
+        require_own_folder(group_of(self, "train"), Path(args.output_dir), adapters.has_adapters(self.model))
     if resume_from_checkpoint is None:
         if is_supported(engine, "the masters' first values"):
             masters.make_exact(engine)
@@ -261,7 +257,7 @@ def _mix_in(name: str, override: Callable[..., Any]) -> None:
 
 def _beneath_subclasses(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Save the model. A subclass's `save_model` runs first, and ours stands in where it calls the stock one."""
-    gather = functools.partial(accelerator.get_state_dict, self.accelerator, self.accelerator.get_state_dict)
+    gather = functools.partial(saving.accelerate_get_state_dict, self.accelerator, self.accelerator.get_state_dict)
     with wrapped(transformers.Trainer, "save_model", save_model), replaced(self.accelerator, "get_state_dict", gather):
         return super(TrainerMixin, self).save_model(*args, **kwargs)
 

@@ -9,8 +9,9 @@ from zeroload.core.errors import UnsupportedError
 from zeroload.core.training import Record, StateGroup
 from zeroload.formats import plain
 from zeroload.formats.deepspeed import settings
-from zeroload.models.deepspeed import engines, optimizer_state, rates, schedules
+from zeroload.models.deepspeed import engines, optimizer_state, schedules
 from zeroload.models.deepspeed.optimizer_state import hyperparameters
+from zeroload.models.deepspeed.schedules import Group
 from zeroload.models.model import LiveModel
 from zeroload.transfer.memory import as_stored, as_tensor
 
@@ -74,7 +75,7 @@ class LiveTraining:
             helpers={key: _frozen_state(helper) for key, helper in self._helpers().items()},
         )
 
-    def prepare_restore(self, record: Record, saved_groups: Sequence[rates.Group | None]) -> Callable[[], list[str]]:
+    def prepare_restore(self, record: Record, saved_groups: Sequence[Group | None]) -> Callable[[], list[str]]:
         """Raise if the progress can't be restored, changing nothing. Returns the function that restores it.
 
         That gives notes for the report. `saved_groups` has, for each of the optimizer's groups, the one that its
@@ -92,13 +93,13 @@ class LiveTraining:
         steps = record.scheduler_steps
         steps = max(0, record.global_steps - record.skipped_steps) if steps is None else steps
         taken = engine.global_steps - engine.skipped_steps
-        move_schedule = schedules.prepare_restore(engine.lr_scheduler, self._inner.param_groups, taken, steps)
+        move_schedule = schedules.prepare_move(engine.lr_scheduler, self._inner.param_groups, taken, steps)
 
         def restore() -> list[str]:
             move_schedule()
             notes = []
             if record.groups and (engine.lr_scheduler is None or "lr_scheduler" in helpers):
-                notes = rates.follow(engine, self._inner, saved_groups, record, self._default_lr())
+                notes = schedules.restore_rates(engine, self._inner, saved_groups, record, self._default_lr())
             for key in (key for key, state in states.items() if state):
                 helpers[key].load_state_dict(states[key])
             engine.global_steps, engine.skipped_steps = record.global_steps, record.skipped_steps
@@ -111,11 +112,11 @@ class LiveTraining:
 
         return restore
 
-    def take_hyperparameters(self, saved_groups: Sequence[rates.Group | None]) -> None:
+    def take_hyperparameters(self, saved_groups: Sequence[Group | None]) -> None:
         """The numbers, and not the switches, which choose what state the optimizer has."""
         for group, saved in zip(self._inner.param_groups, saved_groups, strict=True):
             numbers = {key: value for key, value in (saved or {}).items() if type(value) in (int, float, list)}
-            rates.assign(group, {key: numbers[key] for key in numbers.keys() & hyperparameters(group).keys()})
+            schedules.assign(group, {key: numbers[key] for key in numbers.keys() & hyperparameters(group).keys()})
 
     def _default_lr(self) -> float | None:
         rate = hyperparameters(self._inner.defaults).get("lr")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import trainer as stock
@@ -13,39 +13,27 @@ from transformers import trainer as stock
 import zeroload
 from zeroload.core.errors import CheckpointError
 from zeroload.hf.checkpoints import RUN_FOLDER
-from zeroload.hf.trainer_saving import adapter_folders, follows_a_metric, group_of, schedule_in_engine
+from zeroload.hf.saving import adapter_folders, follows_a_metric, group_of, on_rank_0, schedule_in_engine
 from zeroload.models.transformers import adapters
 from zeroload.ops.fallback import is_supported
 from zeroload.ops.training.positional import with_optimizer
 from zeroload.storage.folder import ALL_POINTS, STATE_PREFIX
 
 
-class _Found(NamedTuple):
-    folder: Path
-    """The one with the whole model."""
-    names: list[str]
-    adapters: list[tuple[str | None, Path]]
-    """Those of the model that it has, with their folders."""
-
-
-def _find(trainer: Any, checkpoint: Path) -> _Found:
-    """Collective. Rank 0 looks, since a host may lack the checkpoint."""
-    group, found = group_of(trainer, "train"), None
-    with group.assembled():
-        if group.rank == 0:
-            is_inside = any((checkpoint / RUN_FOLDER / name).exists() for name in ALL_POINTS)
-            folder = checkpoint / RUN_FOLDER if is_inside else checkpoint
-            places = [one for one in adapter_folders(trainer.model, folder) if one[1].is_dir()]
-            found = _Found(folder, os.listdir(folder), places)
-        return group.share("finding the checkpoint", found)
+def _find(trainer: Any, checkpoint: Path) -> tuple[Path, list[str], list[tuple[str | None, Path]]]:
+    """The folder that has the whole model, the names in it, and those of the model's adapters that it has."""
+    is_inside = any((checkpoint / RUN_FOLDER / name).exists() for name in ALL_POINTS)
+    folder = checkpoint / RUN_FOLDER if is_inside else checkpoint
+    return folder, os.listdir(folder), [one for one in adapter_folders(trainer.model, folder) if one[1].is_dir()]
 
 
 def load_weights(trainer: Any, checkpoint: Path) -> None:
-    _load_each(trainer, _find(trainer, checkpoint).adapters)
+    _load_each(trainer, on_rank_0(trainer, "train", lambda: _find(trainer, checkpoint)[2]))
 
 
 def resume(trainer: Any, checkpoint: Path) -> None:
-    engine, (folder, names, places) = trainer.model_wrapped, _find(trainer, checkpoint)
+    engine = trainer.model_wrapped
+    folder, names, places = on_rank_0(trainer, "train", lambda: _find(trainer, checkpoint))
     source: Any = folder
     is_plain = not any(name == "latest" or name.startswith(("global_step", STATE_PREFIX)) for name in names)
     if is_plain and stock.OPTIMIZER_NAME not in names:
@@ -53,18 +41,16 @@ def resume(trainer: Any, checkpoint: Path) -> None:
             f"{checkpoint} holds no optimizer state, as with save_only_model, so the run can't go on from it. To start "
             "a new run from its weights, load them with from_pretrained and leave out resume_from_checkpoint."
         )
-    group = group_of(trainer, "train")
-    with group.assembled():
-        if is_plain:
+    if is_plain:
+        with group_of(trainer, "train").assembled():
             saved = torch.load(folder / stock.OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
             steps = trainer.state.global_step
             source = with_optimizer(zeroload.open(folder), engine, _stock_groups(trainer), saved, steps)
-        has_schedule = group.share("finding the schedule", (checkpoint / stock.SCHEDULER_NAME).exists())
     with schedule_in_engine(trainer), source if is_plain else nullcontext():
         # The other adapters first, since the masters of those that train come with the run.
         _load_each(trainer, [place for place in places if place[0] != places[0][0]])
         zeroload.resume(engine, source, adapter=places[0][0], timeout=trainer.args.ddp_timeout)
-    if follows_a_metric(trainer) and has_schedule:
+    if follows_a_metric(trainer) and on_rank_0(trainer, "train", (checkpoint / stock.SCHEDULER_NAME).exists):
         trainer._load_optimizer_and_scheduler(checkpoint)
         for group, rate in zip(trainer.optimizer.param_groups, trainer.lr_scheduler.get_last_lr(), strict=False):
             group["lr"] = rate

@@ -1,4 +1,4 @@
-"""How a Trainer's model gets into a folder: by `save`, or by code that has to run on the model's whole weights."""
+"""How the Trainer's or Accelerate's model gets into a folder: by `save`, or by code that needs its whole weights."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,15 +20,26 @@ from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced
 from zeroload.hf import replacing
 from zeroload.models.deepspeed import engines, partitions
+from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapters
-from zeroload.ops.fallback import fall_back
+from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, is_supported
 from zeroload.ranks.group import RankGroup
 from zeroload.storage.folder import ADAPTER_NAME, DRAFT_PREFIX
+from zeroload.storage.urls import locate
+
+T = TypeVar("T")
 
 
 def group_of(trainer: Any, verb: str) -> RankGroup:
     return RankGroup(verb, None, trainer.args.ddp_timeout)
+
+
+def on_rank_0(trainer: Any, verb: str, look: Callable[[], T]) -> T:
+    """Collective. All ranks get what rank 0 finds on its disk, since another host may have one of its own."""
+    group = group_of(trainer, verb)
+    with group.assembled():
+        return group.share("looking at the folder", look() if group.rank == 0 else None)
 
 
 def adapter_folders(model: Any, folder: Path) -> list[tuple[str | None, Path]]:
@@ -64,10 +75,9 @@ def _without(names: set[str] | None) -> Callable[[str], str | None] | None:
 
 def is_this_steps_checkpoint(trainer: Any, folder: Path) -> bool:
     """Collective. Callbacks save the model into it once more, which must leave it one that resumes."""
-    group, name = group_of(trainer, "save_model"), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-    with group.assembled():
-        is_it = group.rank == 0 and folder.name == name and replacing.has_training_state(folder)
-        return group.share("looking at the folder", is_it and engines.is_engine(trainer.model_wrapped))
+    is_named = folder.name == f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+    has_state = on_rank_0(trainer, "save_model", lambda: is_named and replacing.has_training_state(folder))
+    return has_state and engines.is_engine(trainer.model_wrapped)
 
 
 def complete_adapters(trainer: Any, folder: Path) -> None:
@@ -180,5 +190,40 @@ def save_encoded_prompt(trainer: Any, folder: Path) -> None:
     """PEFT runs the encoder to save its output, and a partitioned one runs only if it does on all ranks."""
     model: Any = engines.unwrap(trainer.model)[0]
     own = [one for name, one in model.named_parameters() if not model.peft_config.keys().isdisjoint(name.split("."))]
-    with partitions.gathered([*filter(partitions.is_partitioned, own)], writing=False), torch.no_grad():
+    with partitions.gathered([*filter(is_partitioned, own)], writing=False), torch.no_grad():
         model.save_pretrained(str(folder), is_main_process=trainer.args.should_save)
+
+
+def _is_partitioned_and_supported(model: Any, what: str) -> bool:
+    return any(map(is_partitioned, model.parameters())) and is_supported(model, what)
+
+
+def accelerate_get_state_dict(accelerator: Any, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_partitioned_and_supported(model, "get_state_dict"):
+        return original(model, *args, **kwargs)
+    return zeroload.state_dict(model, timeout=TIMEOUT_SECONDS) or None
+
+
+def accelerate_save_model(
+    accelerator: Any,
+    original: Any,
+    model: Any,
+    save_directory: Any,
+    max_shard_size: int | str = "10GB",
+    safe_serialization: bool = True,
+) -> None:
+    if not _is_partitioned_and_supported(model, "save_model"):
+        original(model, save_directory, max_shard_size, safe_serialization)
+        return
+    # Accelerate writes a bare state dict, and inside another module no model is taken for transformers' or PEFT's.
+    zeroload.save(
+        torch.nn.ModuleDict({"inner": engines.unwrap(model)[0]}),
+        save_directory,
+        rename={"inner.": ""},
+        format="safetensors" if safe_serialization else "torch",
+        max_shard_size=max_shard_size,
+        overwrite=replacing.may_overwrite(
+            RankGroup("save_model", None, TIMEOUT_SECONDS), model, locate(save_directory)
+        ),
+        timeout=TIMEOUT_SECONDS,
+    )
