@@ -2,6 +2,33 @@ site_name: zeroload
 use_directory_urls: false  # So that site/index.html opens without a server.
 hooks: [scripts/mkdocs_hooks.py]
 
+nav:
+  - README.md
+  - docs/quick-start.md
+  - docs/recipes.md
+  - Topics:
+      - docs/loading.md
+      - docs/saving.md
+      - docs/resuming.md
+      - docs/history.md
+      - docs/sharded-checkpoints.md
+      - docs/deepspeed-checkpoints.md
+      - docs/frameworks.md
+      - docs/clusters.md
+      - docs/object-stores.md
+      - docs/layouts.md
+  - Reference:
+      - docs/api.md
+      - docs/command-line.md
+      - docs/errors.md
+      - docs/formats.md
+      - docs/glossary.md
+      - docs/benchmarks.md
+      - docs/scale.md
+      - CHANGELOG.md
+  - Development:
+      - docs/how-it-works.md
+
 theme:
   name: material
   font: false  # Its fonts would come from the internet.

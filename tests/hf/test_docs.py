@@ -1,32 +1,66 @@
-import deepspeed
 import pytest
 import torch
-import torch.distributed as dist
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from peft import PeftModel
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from tests import test_lightning
 from tests.support import engines
 from tests.support import transformers_models as hf
 from tests.support.frameworks import accelerate_on_cpu, samples
 from tests.support.models import Net
-from tests.test_docs import examples
+from tests.test_docs import as_a_script, examples, in_a_shell, recipe, run
 
 *TRANSFORMERS, LIGHTNING = examples("docs/frameworks.md")
+TEXT = "Put your own data here."
+
+
+@pytest.fixture
+def base(tmp_path):
+    """A tiny GPT-2 with a tokenizer, where the recipes' commands find it in place of the Hub's."""
+    folder = tmp_path / "distilbert/distilgpt2"
+    hf.tiny("gpt2").save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(["?", *TEXT.split()])}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_the_recipes_that_start_from_a_checkpoint_and_export(base, tmp_path):
+    (tmp_path / "finetune.py").write_text(recipe("Start from a checkpoint") + recipe("Export"))
+    in_a_shell(tmp_path, recipe("Start from a checkpoint", "sh"))
+    first, exact = hf.files_of(base), hf.files_of(tmp_path / "export-fp32")
+    # Two steps move a weight by at most 2e-4. Masters that had started from bf16 would be up to 5e-4 further off.
+    torch.testing.assert_close(exact, first, rtol=0, atol=2.1e-4)
+    assert not any(torch.equal(exact[name], first[name]) for name in first)
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    engines.assert_same(dict(exported.named_parameters()), {name: value.bfloat16() for name, value in exact.items()})
+    assert AutoTokenizer.from_pretrained(tmp_path / "export")(TEXT).input_ids == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.slow
+def test_the_recipe_for_lora(base, tmp_path):
+    (tmp_path / "lora.py").write_text(recipe("Train a LoRA adapter"))
+    in_a_shell(tmp_path, recipe("Train a LoRA adapter", "sh"))
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged").state_dict()
+    torch.testing.assert_close(merged, adapted.merge_and_unload().state_dict(), rtol=0, atol=1e-7)
+    changed = [name for name, value in hf.files_of(base).items() if (value - merged[name]).abs().max() > 1e-5]
+    assert changed == ["transformer.h.0.attn.c_attn.weight"]
 
 
 @pytest.mark.slow
 @pytest.mark.ranks(2, hardware="cpu")
-def test_transformers_and_peft(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_transformers_and_peft(tmp_path):
     hf.saved(hf.tiny("llama"), tmp_path / "base")
     config = engines.config("3-fp32", optimizer=None, gradient_clipping=None, zero_allow_untested_optimizer=True)
-    options = {"max_steps": 1, "per_device_train_batch_size": 1, "dataloader_pin_memory": False}
-    names = {"config": config, "options": options, "dataset": samples(), "deepspeed": deepspeed, "torch": torch}
-    with accelerate_on_cpu():
+    names = {"config": config, "dataset": samples()}
+    with as_a_script(tmp_path), accelerate_on_cpu():
         for example in TRANSFORMERS:
-            exec(example, names)
-            dist.barrier()
+            run(example, names)
     for folder in ("out", "merged"):  # A new adapter adds nothing.
         engines.assert_same(hf.files_of(tmp_path / folder), hf.files_of(tmp_path / "base"))
 

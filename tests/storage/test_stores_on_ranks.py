@@ -153,7 +153,8 @@ def run_examples(url, endpoint, monkeypatch):
     stores.use(endpoint, monkeypatch)
     page = (Path(__file__).parents[2] / "docs" / "object-stores.md").read_text().replace("s3://my-bucket", url)
     names = {"engine": engines.engine("3-bf16", Net), "zeroload": zeroload, "torch": torch}
-    names |= {"endpoint": endpoint, "key": stores.KEY, "secret": stores.SECRET}
+    for name, value in {"BASE_URL": endpoint, "BASE_KEY": stores.KEY, "BASE_SECRET": stores.SECRET}.items():
+        monkeypatch.setenv(name, value)
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example, names)
         dist.barrier()
