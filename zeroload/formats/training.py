@@ -1,4 +1,4 @@
-"""Our own format for training state (docs/resuming.md).
+"""Our own format for training state (docs/formats.md).
 
 It is a folder beside the weights: a JSON record, and safetensors files of whole, named tensors. The weights' header
 names the folder, so whichever weights a reader finds, it finds the state that belongs to them.
