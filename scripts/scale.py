@@ -11,9 +11,11 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from zeroload.core.runs import Placement, Run
-from zeroload.transfer import choosing, plan
-from zeroload.transfer.ends import Source
+from zeroload.core.runs import Placement, Run, batches
+from zeroload.transfer import buckets
+from zeroload.transfer.copying import READ_BYTES
+from zeroload.transfer.plan import BATCH_BYTES, plan
+from zeroload.transfer.tensors import Elsewhere, Move, Sink, Tensor
 
 RANKS = (8, 64, 512, 4096)
 _RANKS_PER_HOST, _SHARD_BYTES, _ITEMSIZE = 8, 5 * 10**9, 2
@@ -60,32 +62,35 @@ class Job:
     def __init__(self, shapes, size):
         self.shapes, self.ranks = shapes, range(size)
         self.sizes = [math.prod(shape) * _ITEMSIZE for shape in shapes]
-        shards = list(plan.batches(range(len(shapes)), self.sizes.__getitem__, _SHARD_BYTES))
+        shards = list(batches(range(len(shapes)), self.sizes.__getitem__, _SHARD_BYTES))
         self.files, self.file_of = len(shards), {at: file for file, shard in enumerate(shards) for at in shard}
-        self.readers = plan.workers(
+        self.readers = buckets.workers(
             self.ranks[first : first + _RANKS_PER_HOST] for first in self.ranks[::_RANKS_PER_HOST]
         )
 
     @property
     def auto(self):
-        reason = choosing.why_exchange(len(self.ranks), len(self.sizes), self.sizes, partitioned=True, remote=False)
+        reason = buckets.why_exchange(len(self.ranks), len(self.sizes), self.sizes, partitioned=True, remote=False)
         return "exchange" if reason else "direct"
 
-    def moves(self, places):
-        targets = {s: Source(s, "bfloat16", Placement.even(self.ranks, math.prod(s))) for s in set(self.shapes)}
-        for target in targets.values():
-            target.itemsize = _ITEMSIZE
-        sources = [Source(shape, "bfloat16", place) for shape, place in zip(self.shapes, places, strict=True)]
-        return [plan.Move(at, source, targets[source.shape], source.whole) for at, source in enumerate(sources)]
+    def planned(self, places):
+        """The moves, and rank 0's one round."""
+        moves = []
+        for at, (shape, place) in enumerate(zip(self.shapes, places, strict=True)):
+            source = Tensor.of(shape, Elsewhere(shape, "bfloat16"), place)
+            target = Tensor.of(shape, Sink("bfloat16", None), Placement.even(self.ranks, source.whole.length))
+            moves.append(Move(at, source, target, source.whole))
+        (step,), _ = plan(moves, 0, len(self.ranks))
+        return moves, step
 
     def direct(self):
         started = time.process_time()
-        moves = self.moves([Placement(self.ranks)] * len(self.shapes))
-        for move in moves:
-            assert plan.is_local(move, self.ranks)
-            _reads(move.target.placement.held_by(0, move.run))
+        moves, step = self.planned([Placement(self.ranks)] * len(self.shapes))
+        assert not step.to_all and not step.to_some
+        for copy in step.local:
+            _reads(copy.run)
         seconds, requests = time.process_time() - started, 0
-        for (placement, run), count in Counter((move.target.placement, move.run) for move in moves).items():
+        for (placement, run), count in Counter((move.target.regions[0].placement, move.run) for move in moves).items():
             reads = [read for rank in self.ranks for read in _reads(placement.held_by(rank, run))]
             _require_tiling(reads, run)
             requests += count * len(reads)
@@ -93,12 +98,13 @@ class Job:
 
     def exchange(self):
         started, size = time.process_time(), len(self.ranks)
-        moves = self.moves(map(Placement.on, plan.share_out(self.sizes, self.readers)))
-        buckets, first = [], None
-        for bucket in plan.slice_buckets(moves):
+        readers = buckets.share_out(self.sizes, self.readers)
+        moves, step = self.planned(map(Placement.on, readers))
+        cut, first = [], None
+        for bucket in buckets.slice_buckets(step.to_some):
             for sending in (True, False):
-                assert sum(plan.route(bucket, self.readers[0], size, sending).sizes) <= plan.BUCKET_BYTES
-            buckets.append(bucket)
+                assert sum(buckets.route(bucket, self.readers[0], size, sending).sizes) <= buckets.BUCKET_BYTES
+            cut.append(bucket)
             first = first or time.process_time() - started
         seconds = first, time.process_time() - started
 
@@ -108,23 +114,23 @@ class Job:
             return len(found)
 
         parts, requests = [[] for _ in moves], 0
-        for part in (part for bucket in buckets for part in bucket):
+        for part in (*step.local, *(part for bucket in cut for part in bucket)):
             parts[part.name].append(part.run)
-            count = slices(part.target.placement, part.run)
-            requests += 1 if part.is_thin else count
+            count = slices(part.receivers, part.run)
+            requests += 1 if buckets.is_thin(part) else count
         for move in moves:
             _require_tiling(parts[move.name], move.run)
-        opens = len({(move.source.placement, self.file_of[move.name]) for move in moves})
-        return Cost(requests, sum(self.sizes), opens, len(buckets), seconds)
+        opens = len({(reader, self.file_of[at]) for at, reader in enumerate(readers)})
+        return Cost(requests, sum(self.sizes), opens, len(cut), seconds)
 
     def gather(self):
-        requests = sum(-(-size // plan.READ_BYTES) for size in self.sizes)
-        rounds = len(list(plan.batches(self.sizes, int, plan.BATCH_BYTES)))
+        requests = sum(-(-size // READ_BYTES) for size in self.sizes)
+        rounds = len(list(batches(self.sizes, int, BATCH_BYTES)))
         return Cost(*(len(self.ranks) * each for each in (requests, sum(self.sizes), self.files)), rounds)
 
 
 def _reads(run):
-    return list(run.chunks(plan.READ_BYTES // _ITEMSIZE))
+    return list(run.chunks(READ_BYTES // _ITEMSIZE))
 
 
 def _require_tiling(runs, whole):

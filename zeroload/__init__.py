@@ -20,12 +20,11 @@ if TYPE_CHECKING:
     from zeroload.core.reports import Diff, LoadReport, ResumeReport, SaveReport
     from zeroload.ops.convert import convert
     from zeroload.ops.launch import init_distributed
-    from zeroload.ops.load import load
+    from zeroload.ops.load import load, verify
     from zeroload.ops.open import Checkpoint, open
     from zeroload.ops.resume import resume
     from zeroload.ops.save import save, save_async
     from zeroload.ops.stream import state_dict, stream
-    from zeroload.ops.verify import verify
 
 __all__ = [
     "Checkpoint",
@@ -56,12 +55,11 @@ _MODULES = {
     "core.reports": ("Diff", "LoadReport", "ResumeReport", "SaveReport"),
     "ops.convert": ("convert",),
     "ops.launch": ("init_distributed",),
-    "ops.load": ("load",),
+    "ops.load": ("load", "verify"),
     "ops.open": ("Checkpoint", "open"),
     "ops.resume": ("resume",),
     "ops.save": ("save", "save_async"),
     "ops.stream": ("state_dict", "stream"),
-    "ops.verify": ("verify",),
 }
 
 

@@ -10,7 +10,7 @@ import zeroload
 from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, seen, snapshot, step, written
 from tests.support.models import Stack, weights
-from zeroload.models.hooks import standins
+from zeroload.models import hooks
 
 
 class Transposed(nn.Linear):
@@ -114,7 +114,7 @@ def test_hooks_that_compute(setup, kept_bytes, tmp_path, monkeypatch):
 
 @pytest.mark.ranks(2)
 def test_hooks_that_only_rename_make_nothing_whole(tmp_path, monkeypatch):
-    monkeypatch.delattr(standins.StandIn, "whole")
+    monkeypatch.delattr(hooks.StandIn, "whole")
     engine, state = engines.initialize(renaming(engines.build("3-fp32", two_layers)), "3-fp32"), weights(renaming)
     report = zeroload.load(engine, written(tmp_path / "w.bin", torch.save, state))
     assert sum(engines.from_all_ranks(report.bytes_read)) == sum(value.nbytes for value in state.values())

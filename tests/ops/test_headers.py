@@ -20,7 +20,7 @@ from tests.support.training import progress, save, start
 from zeroload import CheckpointError, RankError
 from zeroload.ops.sources import headers
 from zeroload.ranks.group import RankGroup
-from zeroload.transfer import choosing
+from zeroload.transfer import buckets
 
 
 def parsers(monkeypatch, action):
@@ -180,5 +180,5 @@ def test_auto_turns_to_an_exchange_for_small_slices_and_says_why(tmp_path, monke
     ],
 )
 def test_the_rule(ranks, tensors, each, partitioned, remote, exchanged):
-    reason = choosing.why_exchange(ranks, tensors, [each] * tensors, partitioned=partitioned, remote=remote)
+    reason = buckets.why_exchange(ranks, tensors, [each] * tensors, partitioned=partitioned, remote=remote)
     assert bool(reason) == exchanged

@@ -16,7 +16,7 @@ from collections import deque
 import torch
 import torch.distributed as dist
 
-from zeroload.transfer import device, mover
+from zeroload.transfer import device, exchange
 
 _THE_DEVICE = torch.device("meta", 0)
 _READY = datetime.timedelta(seconds=20)
@@ -34,12 +34,17 @@ class LateDevice:
         assert self.is_host(tensor), "a system call was given the device's memory"
         return tensor.view(-1).view(torch.uint8).numpy().data
 
+    def host_tensor(self, memory):
+        tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        tensor.untyped_storage().pinned = False
+        return tensor
+
     def host_buffer(self, nbytes, pinned):
         buffer = torch.full((nbytes,), 0xA5, dtype=torch.uint8)
         buffer.untyped_storage().pinned = pinned
         return buffer
 
-    def wire_buffer(self, nbytes, group, devices):
+    def comm_buffer(self, nbytes, group, devices):
         buffer = torch.full((nbytes,), 0x5A, dtype=torch.uint8)
         buffer.untyped_storage().wire = True
         return buffer
@@ -103,5 +108,5 @@ def install(monkeypatch):
         if not name.startswith("_"):
             monkeypatch.setattr(device, name, getattr(late, name))
     collectives = {name: _strict(getattr(dist, name), late) for name in ("all_reduce", "broadcast")}
-    monkeypatch.setattr(mover, "dist", types.SimpleNamespace(**collectives))
+    monkeypatch.setattr(exchange, "dist", types.SimpleNamespace(**collectives))
     return late

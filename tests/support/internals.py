@@ -5,15 +5,15 @@ from zeroload.formats.views import View
 from zeroload.models.deepspeed import refusals
 
 _LIMITS = {
-    "chunk_bytes": ["transfer.staging.CHUNK_BYTES", "ops.convert._CHUNK_BYTES"],
-    "bucket_bytes": ["transfer.plan.BUCKET_BYTES"],
+    "chunk_bytes": ["transfer.pool.CHUNK_BYTES"],
+    "bucket_bytes": ["transfer.buckets.BUCKET_BYTES"],
     "batch_bytes": ["transfer.plan.BATCH_BYTES"],
-    "kept_bytes": ["ops.offers.KEPT_BYTES", "models.state.KEPT_BYTES"],
+    "kept_bytes": ["ops.sources.state.KEPT_BYTES", "models.state.KEPT_BYTES"],
     "fingerprint_bytes": ["ops.sources.fingerprints._CHUNK_BYTES"],
     "blank_elements": ["models.deepspeed.building._BLANK_ELEMENTS"],
     "merge_elements": ["models.transformers.merging._BLOCK_ELEMENTS"],
-    "disk_ranks": ["transfer.choosing._DISK_RANKS"],
-    "disk_requests": ["transfer.choosing._DISK_REQUESTS"],
+    "disk_ranks": ["transfer.buckets._DISK_RANKS"],
+    "disk_requests": ["transfer.buckets._DISK_REQUESTS"],
 }
 
 

@@ -8,14 +8,13 @@ import torch
 import torch.distributed as dist
 
 from tests.support.engines import all_raise
-from tests.transfer.test_mover import NUMEL, VALUES, moving, only_mine
+from tests.transfer.test_execute import NUMEL, VALUES, moving, only_mine
 from zeroload import CheckpointError
 from zeroload.core.runs import Placement, Run
 from zeroload.formats.views import Storage, View
-from zeroload.transfer import plan, reader, staging
-from zeroload.transfer.ends import Memory, Stored
-from zeroload.transfer.plan import Move
-from zeroload.transfer.tensors import Piece
+from zeroload.transfer import buckets, copying, pool, reader
+from zeroload.transfer.buffers import Buffer, Piece
+from zeroload.transfer.tensors import Move, Tensor
 
 DATA = VALUES.numpy().tobytes()
 
@@ -31,12 +30,12 @@ class Bytes:
         into[:] = DATA[position : position + len(into)]
 
     def source(self, placement, start=0, numel=NUMEL):
-        return Stored(View(Storage(self, 4 * start, 4 * numel), (numel,), "float32"), placement)
+        return Tensor.of((numel,), View(Storage(self, 4 * start, 4 * numel), (numel,), "float32"), placement)
 
 
 def shrink_chunks(monkeypatch):
-    monkeypatch.setattr(staging, "CHUNK_BYTES", 32)
-    monkeypatch.setattr(plan, "READ_BYTES", 32)
+    monkeypatch.setattr(pool, "CHUNK_BYTES", 32)
+    monkeypatch.setattr(copying, "READ_BYTES", 32)
     monkeypatch.setattr(reader, "_has_spare_cores", lambda ranks: True)
 
 
@@ -53,9 +52,9 @@ def test_a_rank_without_spare_cores_reads_by_itself_until_a_read_waits(monkeypat
         if position == 64:
             waited.append(position)
 
-    with moving(monkeypatch) as mover:
-        source = Bytes(on_read).source(mover.everyone)
-        mover.move([Move("w", source, Memory.of(found, mover.everyone), source.whole)])
+    with moving(monkeypatch) as executor:
+        source = Bytes(on_read).source(executor.everyone)
+        executor.move([Move("w", source, Tensor.in_memory(found, executor.everyone), source.whole)])
     assert by_itself == [0, 32, 64] and torch.equal(found, VALUES)
 
 
@@ -80,10 +79,10 @@ def test_sixteen_reads_are_in_flight_on_every_path(path, monkeypatch):
     types = {"cast": [torch.bfloat16], "masters": [torch.float32, torch.float64]}.get(path, [torch.float32])
     pieces = [Piece(where, Run(0, NUMEL), torch.full((NUMEL,), -1, dtype=dtype)) for dtype in types]
     source = Bytes(on_read).source(Placement.on(0) if is_sent else Placement(range(2)))
-    with moving(monkeypatch, thin_bytes=1000 * (path == "thin slices")) as mover:
-        monkeypatch.setattr(plan, "BUCKET_BYTES", 260)  # So that sixteen reads span several.
-        monkeypatch.setattr(staging, "CHUNK_BYTES", 64 if is_sent else 32)
-        mover.move([Move("w", source, Memory((NUMEL,), pieces), source.whole)])
+    with moving(monkeypatch, thin_bytes=1000 * (path == "thin slices")) as executor:
+        monkeypatch.setattr(buckets, "BUCKET_BYTES", 260)  # So that sixteen reads span several.
+        monkeypatch.setattr(pool, "CHUNK_BYTES", 64 if is_sent else 32)
+        executor.move([Move("w", source, Tensor.of((NUMEL,), Buffer(pieces), where), source.whole)])
     assert all(torch.equal(piece.memory, only_mine(where, piece.memory.dtype)) for piece in pieces)
     assert counts["most"] == (0 if is_sent and dist.get_rank() else reader.IN_FLIGHT)
 
@@ -92,13 +91,13 @@ def test_sixteen_reads_are_in_flight_on_every_path(path, monkeypatch):
 def test_neighbours_in_an_object_are_one_request_and_gaps_are_not_fetched(monkeypatch):
     requests, runs = [], [Run(0, 7), Run(7, 1), Run(8, 92), Run(101, 50), Run(151, 3)]
     file, found = Bytes(lambda *request: requests.append(request), is_remote=True), []
-    with moving(monkeypatch) as mover:
+    with moving(monkeypatch) as executor:
         moves = []
         for index, run in enumerate(runs):
-            source = file.source(mover.everyone, *run)
+            source = file.source(executor.everyone, *run)
             found.append(torch.zeros(run.length, dtype=[torch.float32, torch.float64][index % 2]))
-            moves.append(Move("w", source, Memory.of(found[-1], mover.everyone), source.whole))
-        mover.move(moves)
+            moves.append(Move("w", source, Tensor.in_memory(found[-1], executor.everyone), source.whole))
+        executor.move(moves)
     assert sorted(requests) == [(0, 400), (404, 212)]
     assert all(torch.equal(one.float(), VALUES[run.offset : run.stop]) for one, run in zip(found, runs, strict=True))
 
@@ -119,9 +118,9 @@ def test_a_failed_read_is_raised_on_all_ranks_once_no_other_is_running(readers, 
         running.remove(position)
 
     source, even = Bytes(on_read).source(Placement(readers)), Placement.even(range(2), NUMEL)
-    with all_raise(CheckpointError, "the disk broke"), moving(monkeypatch) as mover:
+    with all_raise(CheckpointError, "the disk broke"), moving(monkeypatch) as executor:
         try:
-            mover.move([Move("w", source, Memory.of(torch.zeros(NUMEL), even), source.whole)])
+            executor.move([Move("w", source, Tensor.in_memory(torch.zeros(NUMEL), even), source.whole)])
         finally:
             left = {*running, *(thread for thread in threading.enumerate() if "zeroload-read" in thread.name)}
     assert not left

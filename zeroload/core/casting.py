@@ -55,8 +55,6 @@ def may_overflow(source: str, target: str) -> bool:
 
 def overflows(values: torch.Tensor, target: torch.dtype) -> bool:
     """Whether a cast would take any finite value of a non-empty host tensor out of range."""
-    from zeroload.transfer import device
-
     limit = overflow_limit(values.dtype, target)
     if limit is None:
         return False
@@ -67,7 +65,13 @@ def overflows(values: torch.Tensor, target: torch.dtype) -> bool:
     low, high = values.aminmax()
     if -limit < low.item() and high.item() < limit:
         return False
-    return device.start_peak(values).item() >= limit
+    return peak(values).item() >= limit
+
+
+def peak(values: torch.Tensor) -> torch.Tensor:
+    """The largest finite magnitude, as one element."""
+    values = values.float() if values.element_size() == 1 else values  # float8 has no reductions.
+    return values.nan_to_num(0.0, 0.0, 0.0).abs_().amax().view(1)
 
 
 def overflow_error(names: Iterable[str], dtype: str | None) -> CheckpointError:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 # Shorter work is over before anyone wonders.
@@ -12,29 +10,22 @@ _PATIENCE_SECONDS = 2.0
 
 
 class Progress:
-    """`shown` is True for a bar at once, False for none, and None for one when the work takes long."""
+    """`shown` is True for a bar at once, False for none, and None for one when the work takes long.
+
+    The bar is made only when it is due, since tqdm starts a thread and takes a lock between processes for each.
+    """
 
     def __init__(self, title: str, shown: bool | None) -> None:
         self._title, self._shown = title, shown
         self._started = time.monotonic()
         self._bar: Any = None
         self._done_bytes = self._total_bytes = 0.0
-        self._counting = False
 
     def expect(self, nbytes: int) -> None:
         self._total_bytes += nbytes
 
-    @contextmanager
-    def counting(self) -> Iterator[None]:
-        """Only the bytes moved in such a block count: checks and hooks move some too."""
-        self._counting = True
-        try:
-            yield
-        finally:
-            self._counting = False
-
     def advance(self, nbytes: float) -> None:
-        if not self._counting or self._shown is False:
+        if not nbytes or self._shown is False:
             return
         self._done_bytes += nbytes
         if self._bar is None and (self._shown or time.monotonic() - self._started > _PATIENCE_SECONDS):

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+# The widest element, so that any part of a byte buffer can be viewed as any type.
+ALIGNMENT = 16
 
 
 class Run(NamedTuple):
@@ -33,6 +37,25 @@ def _clipped(run: Run, offset: int, length: int) -> Run:
         return run
     start, stop = start if start > offset else offset, stop if stop < offset + length else offset + length
     return Run(start, stop - start if stop > start else 0)
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def batches(items: Iterable[T], nbytes: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Group items in order, up to `limit` bytes. A larger item is a group of its own."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        size = nbytes(item)
+        if batch and total + size > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch
 
 
 Box = tuple[slice, ...]
@@ -138,6 +161,12 @@ class Placement(NamedTuple):
     def shifted(self, by: int) -> Placement:
         """For a tensor whose element `i` is this one's `i + by`."""
         return self if self.share is None else Placement(self.ranks, self.share, self.start + by)
+
+    def picked(self, elements: Strided) -> Placement:
+        """For a tensor that consists of these elements of this one."""
+        if elements.rows == 1:
+            return self.shifted(elements.offset)
+        return self._replace(through=elements) if self.share else self
 
     def held_by(self, rank: int, run: Run) -> Run:
         """The part of `run` that `rank` holds."""

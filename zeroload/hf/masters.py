@@ -18,18 +18,15 @@ from zeroload.core.errors import CheckpointError, MismatchError, UnsupportedErro
 from zeroload.core.names import Selection
 from zeroload.core.runs import Run
 from zeroload.hf.pretrained import FILES, open_shards, version_of
+from zeroload.models.tensors import Shard
 from zeroload.models.transformers import adapters
-from zeroload.models.transformers.views import Inbound
+from zeroload.models.transformers.views import IncomingView
 from zeroload.ops.call import collective
 from zeroload.ops.fallback import TIMEOUT_SECONDS
 from zeroload.ops.matching import match
-from zeroload.ops.offers import Offer
-from zeroload.transfer import access, derived, shards
-from zeroload.transfer.comparing import values_of
-from zeroload.transfer.ends import Memory
-from zeroload.transfer.plan import Move
-from zeroload.transfer.sink import Sink
-from zeroload.transfer.tensors import Piece, Shard
+from zeroload.ops.sources.state import SourceState
+from zeroload.transfer.buffers import Buffer, Piece
+from zeroload.transfer.tensors import Move, Region, Sink
 
 
 def make_exact(engine: Any) -> None:
@@ -49,24 +46,29 @@ def _from_files(module: Any, engine: Any, files: dict[str, object]) -> None:
         if changed := call.group.union("checking the files", (f for f, old in files.items() if version_of(f) != old)):
             raise CheckpointError(f"{min(changed)} has changed since from_pretrained read it.")
         unchanged = Selection(exclude=[*map(glob.escape, adapters.changed_base(call.model))] or None)
-        offer = Offer(call, [open_shards(call, list(files))], None, unchanged, Inbound(call.model, call.mover))
-        for part in offer.parts():
+        incoming = SourceState(
+            call, [open_shards(call, list(files))], None, unchanged, IncomingView(call.model, call.executor)
+        )
+        for batch in incoming.batches():
             moves = []
-            for name, source, tensor, run in match(part.wanted, part.values, "resize").pairs:
+            for name, source, tensor, run in match(batch.wanted, batch.values, "resize").pairs:
                 if any(map(_finer_master, tensor.shards)) and dtypes.rounds(source.dtype, tensor.dtype):
-                    refining = partial(_refining, dtypes.to_torch(tensor.dtype))
-                    moves.append(Move(name, source, shards.target_of(tensor, _finer_master, refining), run))
-            derived.carry_out(call.mover, moves, call.mover.move)
+                    target = tensor.target(_finer_master).mapped(partial(_refining, dtypes.to_torch(tensor.dtype)))
+                    moves.append(Move(name, source, target, run))
+            call.executor.move(moves)
 
 
 def _finer_master(shard: Shard) -> list[Piece]:
     return [piece for piece in shard.pieces if piece.memory.dtype != shard.weight.memory.dtype]
 
 
-def _refining(rounded: torch.dtype, master: Memory) -> Sink:
-    def refine(run: Run, values: torch.Tensor) -> None:
-        held = values_of(master, run)
-        exact = values.to(held.device)
-        access.write_now(master.pieces[0], run, torch.where(exact.to(rounded) == held.to(rounded), exact, held))
+def _refining(rounded: torch.dtype, region: Region) -> Region:
+    assert isinstance(region.data, Buffer)
+    master = region.data.pieces[0]
 
-    return Sink(master.dtype, master.placement, refine)
+    def refine(run: Run, data: memoryview) -> None:
+        held = master.read(run)
+        exact = torch.frombuffer(data, dtype=held.dtype).to(held.device)
+        master.write(run, torch.where(exact.to(rounded) == held.to(rounded), exact, held))
+
+    return region._replace(data=Sink(region.data.dtype, refine))

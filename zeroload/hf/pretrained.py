@@ -19,6 +19,7 @@ from transformers import PretrainedConfig, PreTrainedModel, modeling_utils
 from transformers import __version__ as transformers_version
 from transformers.integrations import deepspeed as integration
 
+from zeroload.core.catalog import Catalog
 from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.core.names import Selection
 from zeroload.core.patching import replaced
@@ -26,19 +27,19 @@ from zeroload.core.reports import LoadReport
 from zeroload.hf import guards
 from zeroload.models.deepspeed import building
 from zeroload.models.deepspeed.partitions import is_partitioned
-from zeroload.models.hooks.standins import StandIn, standing_in
+from zeroload.models.hooks import StandIn, standing_in
+from zeroload.models.tensors import LiveTensor
 from zeroload.models.transformers import conversions, models
-from zeroload.models.transformers.views import Inbound
-from zeroload.ops import load as loading
+from zeroload.models.transformers.views import IncomingView
 from zeroload.ops.call import Call, collective
+from zeroload.ops.checking import Checks
 from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back
-from zeroload.ops.offers import Offer
-from zeroload.ops.sources.opening import Opened, open_sources
+from zeroload.ops.load import load_into
+from zeroload.ops.sources.opening import open_sources
+from zeroload.ops.sources.state import SourceState
 from zeroload.storage.folder import read_index
 from zeroload.storage.local import File
-from zeroload.transfer import shards
-from zeroload.transfer.comparing import Checks
-from zeroload.transfer.tensors import LiveTensor
+from zeroload.transfer.tensors import Tensor
 
 _HOOKED = {
     "get_init_context": "dtype",
@@ -180,9 +181,9 @@ def _load(
             fall_back("from_pretrained", error)
             return original(model, state_dict, checkpoint_files, load_config, **options)
         source = open_shards(call, checkpoint_files if state_dict is None else [state_dict])
-        offer = Offer(call, [source], None, Selection(), Inbound(call.model, call.mover, rules=rules))
-        shapes, report = offer.shapes(), LoadReport()
-        loaded = loading.load_into(call, offer, False, "skip", False, report)
+        incoming = SourceState(call, [source], None, Selection(), IncomingView(call.model, call.executor, rules=rules))
+        shapes, report = incoming.shapes(), LoadReport()
+        loaded = load_into(call, incoming, False, "skip", report)
         for pair in loaded:
             vars(pair.tensor.tensor)[_INITIALIZED] = True
         found = {name for pair in loaded for name in pair.tensor.names}
@@ -218,11 +219,11 @@ def _initialize_the_rest(call: Call, outcome: Any) -> None:
     def make(tensor: LiveTensor) -> StandIn | None:
         if not is_partitioned(tensor.tensor) or _INITIALIZED not in vars(tensor.tensor):
             return None
-        stand_in = StandIn(tensor.names[0], shards.reading(tensor), tensor.dtype, tensor.tensor.device, call.mover)
+        stand_in = StandIn(tensor.names[0], tensor.reading(), tensor.dtype, tensor.tensor.device, call.executor)
         vars(stand_in)[_INITIALIZED] = True
         return stand_in
 
-    call.mover.synchronize()
+    call.executor.synchronize()
     with standing_in(call.model, list(call.model.modules), make):
         model._initialize_missing_keys(False)
     for tensor in call.model.tensors:
@@ -236,10 +237,10 @@ def version_of(path: str) -> object:
     return None
 
 
-def open_shards(call: Call, shards: list[Any]) -> Opened:
+def open_shards(call: Call, shards: list[Any]) -> Catalog[Tensor]:
     """As one source, through their index: a save that replaces them switches that first, so versions can't mix."""
     if len(shards) == 1:
-        return open_sources(call, shards, None, None)[0]
+        return open_sources(call, shards)[0]
     folder, names = Path(shards[0]).parent, {Path(shard).name for shard in shards}
     for index in sorted(folder.glob("*.index*.json")):
         with suppress(CheckpointError), closing(File(index)) as file:
@@ -249,18 +250,18 @@ def open_shards(call: Call, shards: list[Any]) -> Opened:
         raise CheckpointError(
             f"No index in {folder} lists its shards any more, so a save has replaced them. Try again."
         )
-    return open_sources(call, index, None, None)[0]
+    return open_sources(call, index)[0]
 
 
 def _keep_apart(call: Call, loaded: set[str]) -> None:
     """transformers ties two loaded weights only if they are equal, but it would compare two empty placeholders."""
     ties, tensors = vars(call.model.module)["all_tied_weights_keys"], call.model.by_name
-    checks, differing = Checks(call.mover), set()
+    checks, differing = Checks(call.executor), set()
     for alias, name in ties.items():
         if alias in loaded and name in loaded:
-            one, other = shards.reading(tensors[alias]), shards.reading(tensors[name])
+            one, other = tensors[alias].reading(), tensors[name].reading()
             if one.shape == other.shape:
-                checks.equal(alias, one, one.whole, other, other.placement)
+                checks.equal(alias, one, one.whole, other)
             else:
                 differing.add(alias)
     for alias in sorted(differing | checks.failed()):

@@ -7,7 +7,6 @@ model that was just trained, so ours overwrite too, unless that costs training s
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from zeroload.models.model import LiveModel
 from zeroload.ranks.group import RankGroup
 from zeroload.storage import local
 from zeroload.storage.folder import ALL_POINTS, STATE_PREFIX
-from zeroload.transfer import access
 
 # The count takes a few bytes of memory for each.
 _BLOCK_ELEMENTS = 1 << 22
@@ -58,4 +56,4 @@ def _trained_values(module: Any) -> Iterator[torch.Tensor]:
     for piece in (shard.weight for _, shard in model.held() if shard.tensor.requires_grad):
         for start in range(piece.run.offset, piece.run.stop, _BLOCK_ELEMENTS):
             run = Run(start, min(_BLOCK_ELEMENTS, piece.run.stop - start))
-            yield access.read(piece, run, partial(torch.empty, run.length, dtype=piece.memory.dtype, device="cpu"))
+            yield piece.read(run)

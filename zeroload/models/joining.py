@@ -15,8 +15,9 @@ import torch
 
 from zeroload.core.errors import RankError, UnsupportedError
 from zeroload.core.runs import Placement, Run, as_ranks
+from zeroload.models.tensors import LiveTensor, Part, Shard
 from zeroload.ranks.group import RankGroup, digest, name_ranks, ranks_by_value
-from zeroload.transfer.tensors import LiveTensor, Part, Piece, Shard
+from zeroload.transfer.buffers import Piece
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,23 +17,27 @@ from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.names import Rename, Selection, new_names
 from zeroload.formats import plain
 from zeroload.formats.nested import is_extra_state
-from zeroload.models.hooks.loading import has_load_hooks
-from zeroload.models.hooks.saving import has_save_hooks, run_save_hooks
-from zeroload.models.hooks.standins import KEPT_BYTES, Computed, hooked_roots
+from zeroload.models.hooks import (
+    KEPT_BYTES,
+    has_load_hooks,
+    has_save_hooks,
+    hooked_roots,
+    is_computed,
+    run_save_hooks,
+)
 from zeroload.models.model import EXTRA_STATE, LiveModel, own_tensors
-from zeroload.models.transformers.views import Outbound
+from zeroload.models.tensors import LiveTensor
+from zeroload.models.transformers.views import OutgoingView
 from zeroload.ranks.group import digest
-from zeroload.transfer import derived, device, shards
-from zeroload.transfer.ends import Source, Stored, Target
+from zeroload.transfer.execute import Executor
 from zeroload.transfer.memory import as_stored
-from zeroload.transfer.mover import Mover
-from zeroload.transfer.plan import Move
+from zeroload.transfer.tensors import Derived, Tensor
 
 
 @dataclass
 class Exported:
     names: list[str]
-    source: Source
+    source: Tensor
     dtype: str
     """As it is written."""
     home: torch.device
@@ -45,44 +49,35 @@ class Exported:
         return self.source.whole.length * dtypes.ITEMSIZE[self.dtype]
 
 
-class _Dropped(derived.Deferred):
-    """A hook's result that was too large to keep: its hooks run again when it is needed."""
-
-    def __init__(self, computed: Source, run_hooks: Callable[[], dict[str, Any]], name: str) -> None:
-        super().__init__(computed.shape, computed.dtype, computed.placement)
-        self._run_hooks, self._name = run_hooks, name
-
-    def resolve(self, mover: Mover) -> Source:
-        return self._run_hooks()[self._name]
-
-
 class ModelState:
     """Making one is collective."""
 
     def __init__(
         self,
         model: LiveModel,
-        mover: Mover,
+        executor: Executor,
         dtype: object = None,
         rename: Rename = None,
         selection: Selection | None = None,
         trainable_only: bool = False,
         keep_computed: bool = False,
-        view: Outbound | None = None,
+        view: OutgoingView | None = None,
     ) -> None:
         self.dtype = casting.parse_dtype(dtype)
-        self._mover = mover
-        model.join(mover.group)
+        self._executor = executor
+        model.join(executor.group)
         self.hooked = hooked_roots(model, has_save_hooks)
         exact = self.dtype in ("float32", "float64")
         if exact:
-            model.require_masters()
-        reading = functools.cache(functools.partial(shards.reading, exact=exact))
-        self._run_hooks = functools.lru_cache(1)(lambda root: run_save_hooks(model, mover, self.hooked[root], reading))
+            model.deepspeed.require_masters()
+        reading = functools.cache(functools.partial(LiveTensor.reading, exact=exact))
+        self._run_hooks = functools.lru_cache(1)(
+            lambda root: run_save_hooks(model, executor, self.hooked[root], reading)
+        )
 
         state = self._state(model, reading, math.inf if keep_computed else KEPT_BYTES)
         state = view.state(state, self.dtype) if view else state
-        live = {id(reading(tensor)): tensor for tensor in model.tensors}
+        live = {region.data: tensor for tensor in model.tensors for region in reading(tensor).regions}
         selection = selection or Selection()
         selected = selection.of(state)
         selection.require_matches([*state, *model.by_name])
@@ -93,18 +88,18 @@ class ModelState:
         state = view.stored(state) if view else state
         names = new_names(state, rename)
         self.names = list(names.values())
-        mover.group.agree(names_to_write=f"{len(names)} names, {digest(names)}")
+        executor.group.agree(names_to_write=f"{len(names)} names, {digest(names)}")
 
         # Load hooks may ask which version of their module wrote a file.
         versioned = {p[:-1]: m._version for p, m in model.modules.items() if m._version != 1 or has_load_hooks(p, m)}
-        of_all = model.of_all_ranks(mover.group, "the modules' versions", versioned)
+        of_all = model.of_all_ranks(executor.group, "the modules' versions", versioned)
         versioned = {module: version for some in of_all for module, version in some.items()}
         self.versions = renamed_modules(versioned, names)
         self.extra_state: dict[str, Any] = {}
         """Rank 0's, frozen as plain data."""
         self.not_plain: dict[str, Any] = {}
         """This rank's extra state that no file can hold."""
-        others = {names[name]: state[name] for name in names if not isinstance(state[name], Source)}
+        others = {names[name]: state[name] for name in names if not isinstance(state[name], Tensor)}
         frozen_others = self._freeze(others)
         by_source: dict[int, Exported] = {}
         for old, name in names.items():
@@ -116,10 +111,11 @@ class ModelState:
                 if not isinstance(frozen_others[name], StoredTensor):
                     self.extra_state[name] = frozen_others[name]
                     continue
-                value = Stored(frozen_others[name], mover.everyone)
+                value = Tensor.of(frozen_others[name].shape, frozen_others[name], executor.everyone)
             written = value.dtype if is_extra_state(old) else casting.saved_dtype(value.dtype, self.dtype)
-            home = next((live[id(s)].tensor.device for s in derived.origins(value) if id(s) in live), device.CPU)
-            is_buffer = id(value) in live and not live[id(value)].is_parameter
+            read = [live[data] for data in value.origins() if data in live]
+            home = read[0].tensor.device if read else torch.device("cpu")
+            is_buffer = any(value is reading(tensor) and not tensor.is_parameter for tensor in read)
             by_source.setdefault(id(value), Exported([], value, written, home, is_buffer)).names.append(name)
         self.tensors = list(by_source.values())
         casts = (
@@ -136,28 +132,15 @@ class ModelState:
                 "Have get_extra_state return numbers, text, lists, dicts and arrays, or leave it out with exclude=."
             )
 
-    def move(self, pairs: Sequence[tuple[Exported, Target]], carry_out: Callable[[list[Move]], None]) -> None:
-        """Collective. Fill each target; a cast that overflows is an error on every rank."""
-        moves = (Move(tensor.names[0], tensor.source, target, tensor.source.whole) for tensor, target in pairs)
-        derived.carry_out(self._mover, moves, carry_out)
-        if any(tensor.dtype != tensor.source.dtype for tensor, _ in pairs):
-            mine = (tensor.names[0] for tensor, target in pairs if target.overflowed)
-            if overflowed := self._mover.group.union("checking casts", mine):
-                raise casting.overflow_error(sorted(overflowed), self.dtype)
-
-    def _state(self, model: LiveModel, reading: Callable[[Any], Source], kept_bytes: float) -> dict[str, Any]:
+    def _state(self, model: LiveModel, reading: Callable[[Any], Tensor], kept_bytes: float) -> dict[str, Any]:
         state: dict[str, Any] = {}
         under_hooks = {prefix for prefixes in self.hooked.values() for prefix in prefixes}
         with_extra_state = model.with_extra_state("get_extra_state")
         for prefix, module in model.modules.items():
             if prefix in self.hooked:
                 for name, value in self._run_hooks(prefix).items():
-                    if isinstance(value, Computed):
-                        kept_bytes -= value.nbytes
-                    dropped = isinstance(value, Computed) and kept_bytes < 0
-                    state[name] = (
-                        _Dropped(value, functools.partial(self._run_hooks, prefix), name) if dropped else value
-                    )
+                    kept_bytes -= value.nbytes if is_computed(value) else 0
+                    state[name] = self._dropped(prefix, name, value) if is_computed(value) and kept_bytes < 0 else value
             elif prefix not in under_hooks:
                 own = (prefix + key for key, _ in own_tensors(module))
                 state.update({name: reading(model.by_name[name]) for name in own if name in model.by_name})
@@ -169,10 +152,18 @@ class ModelState:
         unhooked = (name for name in model.by_name if not name.startswith(tuple(self.hooked)))
         return {name: reading(model.by_name[name]) for name in unhooked} | state
 
+    def _dropped(self, root: str, name: str, value: Tensor) -> Tensor:
+        """A hook's result that is too large to keep: its hooks run again when it is needed."""
+
+        def again() -> torch.Tensor:
+            return self._run_hooks(root)[name].regions[0].data.pieces[0].memory
+
+        return Tensor.of(value.shape, Derived(value.dtype, again), value.regions[0].placement)
+
     def _freeze(self, values: dict[str, Any]) -> dict[str, Any]:
         frozen = {}
-        for name, value in values.items() if self._mover.group.rank == 0 else ():
+        for name, value in values.items() if self._executor.group.rank == 0 else ():
             if is_extra_state(name):
                 with suppress(plain.NotPlain):
                     frozen[name] = plain.freeze(value, as_stored)
-        return self._mover.group.share("sharing extra state", frozen) if values else {}
+        return self._executor.group.share("sharing extra state", frozen) if values else {}

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroload.core.progress import Progress
-from zeroload.core.reports import LoadReport, SaveReport
-from zeroload.models.deepspeed.gather import move_gathered
+from zeroload.core.reports import LoadReport
+from zeroload.models.deepspeed.backend import move_gathered
 from zeroload.models.model import LiveModel
 from zeroload.ranks.group import RankGroup
-from zeroload.transfer.mover import Mover
-from zeroload.transfer.plan import Move
+from zeroload.transfer.execute import Executor
+from zeroload.transfer.tensors import Move
 
 METHODS = ("auto", "direct", "exchange", "gather")
 
@@ -26,33 +26,37 @@ METHODS = ("auto", "direct", "exchange", "gather")
 @dataclass
 class Call:
     group: RankGroup
-    mover: Mover
+    executor: Executor
     model: LiveModel
     method: str
     """As the user asked."""
     cleanup: ExitStack
     started: float
+    exchanged_because: str | None = None
+    """The first reason that came up for sending bytes between ranks."""
     warnings: list[str] = field(default_factory=list)
+    """They are issued when the call has ended, since they may be set to raise."""
     _released: bool = False
 
-    def warn(self, report: LoadReport | SaveReport, *messages: str) -> None:
-        """Warnings are issued when the call has ended, since they may be set to raise."""
+    def warn(self, report: LoadReport, *messages: str) -> None:
         report.notes += messages
         self.warnings += messages
 
-    def move(self, moves: Sequence[Move], writing: bool) -> None:
-        """Move into the model if `writing`, else out of it."""
+    def note_exchange(self, reason: str | None) -> None:
+        self.exchanged_because = self.exchanged_because or reason
+
+    def move(self, moves: Sequence[Move], writing: bool = False) -> set[str]:
+        """Collective. Move into the model if `writing`, else out of it. Returns the names whose cast overflowed."""
         if (writing or self._gathers) and not self._released:
             self._released = True
-            self.model.release_gathered()
-            self.mover.synchronize()
-        with self.mover.progress.counting():
-            if self._gathers:
-                move_gathered(self.mover, moves, writing)
-            else:
-                self.mover.move(moves)
+            for backend in self.model.backends:
+                backend.before_write()
+            self.executor.synchronize()
+        if self._gathers:
+            return move_gathered(self.executor, moves, writing)
+        return self.executor.move(moves, counted=True)
 
-    def method_used(self, hooked: int, exchanged_because: str | None, direct_because: str) -> tuple[str, str]:
+    def method_used(self, hooked: int, direct_because: str) -> tuple[str, str]:
         """The method to report, and the reason."""
         if self.method == "gather":
             return "gather", "as asked"
@@ -60,13 +64,11 @@ class Call:
             return "gather", "zeroload doesn't know the engine's optimizer"
         if hooked:
             return "gather", f"{hooked} modules have their own hooks; only what those compute on was made whole"
-        if exchanged_because:
-            return "exchange", exchanged_because
-        return "direct", direct_because
+        return ("exchange", self.exchanged_because) if self.exchanged_because else ("direct", direct_because)
 
     @property
     def _gathers(self) -> bool:
-        return self.method == "gather" or self.model.unreachable is not None
+        return self.method == "gather" or self.model.deepspeed.unreachable is not None
 
     @property
     def seconds(self) -> float:
@@ -93,9 +95,9 @@ def collective(
             raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
         live = LiveModel(model, group.process_group, engine)
         live.join(group, method=method, **options)
-        mover = Mover(group, bar, live.memories())
-        cleanup.callback(mover.synchronize)
-        call = Call(group, mover, live, method, cleanup, started)
+        executor = Executor(group, bar, live.memories())
+        cleanup.callback(executor.synchronize)
+        call = Call(group, executor, live, method, cleanup, started)
         yield call
     for message in call.warnings:
         warnings.warn(message, stacklevel=4)

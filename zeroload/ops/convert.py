@@ -1,44 +1,38 @@
-"""`convert`: stored → files, in one process. A few threads each copy one chunk at a time, so memory is fixed.
-
-Only a cast imports torch.
-"""
+"""`convert`: from files to files, as a save by one rank. Only a cast imports torch."""
 
 from __future__ import annotations
 
+import math
 import os
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from zeroload.core import casting, dtypes
+from zeroload.core import casting
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection
 from zeroload.core.progress import Progress
 from zeroload.core.reports import SaveReport
-from zeroload.core.runs import Run
+from zeroload.core.runs import Placement
 from zeroload.core.training import MASTERS, Training, masters_of
-from zeroload.formats import finite, side_files, survey
 from zeroload.formats import layout as layouts
+from zeroload.formats import side_files, survey
 from zeroload.formats.destination import Destination
-from zeroload.formats.uploading import Uploader
-from zeroload.formats.writing import Writer, seal
 from zeroload.ops import open
+from zeroload.ops.drafting import Prepared, write_and_publish
+from zeroload.ranks.group import RankGroup
 from zeroload.storage import folder as folders
-from zeroload.storage.local import REMOTE_THREADS, exists
-from zeroload.storage.publish import Draft
-from zeroload.storage.uploads import StoreDraft
+from zeroload.storage.local import exists
+from zeroload.transfer import reader
+from zeroload.transfer.execute import Executor
+from zeroload.transfer.tensors import Tensor
 
 if TYPE_CHECKING:
     import torch
 
-# Enough to keep reading, checksums and writing going at once, also from a network disk.
-_THREADS = 4
-# A transposed tensor costs a read for each column of each chunk, so smaller chunks are slower.
-_CHUNK_BYTES = 8 << 20
+# Enough to keep a disk busy, also over a network, in little memory. A store needs more.
+_READS_FROM_A_DISK = 4
 
 
 def convert(
@@ -59,61 +53,55 @@ def convert(
 ) -> SaveReport:
     """Write anything that `open` takes as an ordinary checkpoint, as `save` would. It is not collective.
 
-    A folder also gets the source's config and tokenizer files. For a tag or a key, pass `open(...)` as the source.
+    A folder also gets the source's config and tokenizer files. Memory stays small, whatever the checkpoint's size.
+
+    Args:
+        source: Anything that [`open`][zeroload.open] takes. For a tag or a key of it, pass `open(...)` itself.
+        destination: As for [`save`][zeroload.save].
+        dtype: As for `save`. "fp32", "bf16" and "fp16" serve too.
+        format: As for `save`.
+        max_shard_size: As for `save`.
+        rename: As for `save`, from the source's names.
+        include: As for `save`, by the new names.
+        exclude: As for `save`, by the new names.
+        resumable: Whether to carry the source's training state too, for [`resume`][zeroload.resume].
+        tag: As for `save`. It is the destination's.
+        keep: As for `save`.
+        overwrite: As for `save`.
+        progress: As for [`load`][zeroload.load].
+
+    Returns:
+        The files that were written.
+
+    Raises:
+        CheckpointError: The source is damaged or incomplete, or the destination can't take it.
+        UnsupportedError: The new files could not hold all that the source does.
     """
     started = time.monotonic()
     wanted, selection = casting.parse_dtype(dtype), Selection(include, exclude)
     target = Destination(destination, tag, keep, overwrite, is_live=False)
-    with open.open(source, rename=rename) as opened:
+    with open.open(source, rename=rename) as opened, closing(Progress("zeroload.convert", progress)) as bar:
         catalog, chosen = opened._catalog, include is not None or exclude is not None
-        selection.require_matches([*opened, *catalog.unreadable])
-        selected = set(selection.of([*opened, *catalog.unreadable]))
-        _require_whole(catalog, selected, chosen)
-        ties = {tensor: tuple(name for name in names if name in selected) for tensor, names in catalog.ties().items()}
-        tensors = [tensor for tensor, names in ties.items() if names]
-        entries = [layouts.Entry(ties[t], t.shape, casting.saved_dtype(t.dtype, wanted)) for t in tensors]
-        casts = [
-            (name, t.dtype, entry.dtype) for t, entry in zip(tensors, entries, strict=True) for name in entry.names
-        ]
-        casting.refuse_scaled_float8(casts, catalog.tensors)
-        extra_state = {name: value for name, value in catalog.extra_state.items() if name in selected}
-        if not entries and not extra_state:
-            raise CheckpointError(f"There is nothing to write: {catalog.label} has no tensors, or rename drops them.")
+        stored, entries, extras = _described(catalog, selection, wanted, chosen)
         state = _training(catalog, selection, entries, chosen) if resumable else None
-        extras, is_adapter = (
-            layouts.Extras(extra_state, catalog.versions, metadata=catalog.metadata),
-            "adapter" in catalog.facts,
-        )
+        is_adapter = "adapter" in catalog.facts
         layout = layouts.plan(
             target.path, entries, extras, format, max_shard_size, target.new_identity(), state, is_adapter
         )
-        lost = survey.metadata_in_words(catalog.metadata, catalog.tensors)
-        if layout.format == "torch" and not chosen and lost:
-            raise UnsupportedError(
-                f"{catalog.label} holds {shorten(lost)}, and a torch file has no place for that. "
-                "Convert to safetensors, or pass include='*' to write just the tensors."
-            )
+        if layout.format == "torch" and not chosen:
+            _refuse_metadata(catalog)
         carried = {}
         if layout.is_folder:
             carried = side_files.collect(catalog.config_dirs, layouts.main_dtype(entries), is_adapter, resumable)
         target.check(layout, carried)
-        tensors += [tensor for *_, tensor in state.distinct()] if state else []
-
-        threads = REMOTE_THREADS if catalog.files and catalog.files.is_remote else _THREADS
-        watch = finite.Watch(layout.weights)
-        with target.draft(layout) as draft:
-            with (
-                _writer(layout, draft) as writer,
-                closing(Progress("zeroload.convert", progress)) as bar,
-                bar.counting(),
-            ):
-                bar.expect(sum(tensor.nbytes for tensor in tensors))
-                if overflowed := _copy(tensors, layout.entries, writer, watch, bar, threads):
-                    raise casting.overflow_error([entries[index].names[0] for index in sorted(overflowed)], wanted)
-            target.publish(draft, layout, carried, watch.worst())
-
-    report = SaveReport(layout.paths, reason="one process", notes=opened.notes + target.notes)
-    report.tensors, report.bytes_written, report.seconds = len(entries), layout.nbytes, time.monotonic() - started
+        stored += [tensor for *_, tensor in state.distinct()] if state else []
+        prepared = Prepared([Tensor.of(one.shape, one, Placement.on(0)) for one in stored], layout, carried, target)
+        in_flight = reader.IN_FLIGHT if catalog.files and catalog.files.is_remote else _READS_FROM_A_DISK
+        write_and_publish(
+            Executor(RankGroup("convert", None, math.inf, alone=True), bar, in_flight=in_flight), prepared
+        )
+    report = prepared.report()
+    report.reason, report.notes, report.seconds = "one process", opened.notes + report.notes, time.monotonic() - started
     report.skipped_keys += state.record.lost_client_state if state else []
     config = folders.ADAPTER_CONFIG_NAME if is_adapter else folders.CONFIG_NAME
     if layout.is_folder and config not in carried and not exists(target.path / config):
@@ -121,17 +109,31 @@ def convert(
     return report
 
 
-@contextmanager
-def _writer(layout: layouts.Layout, draft: Draft) -> Iterator[Writer | Uploader]:
-    """The draft is complete unless the block fails."""
-    if isinstance(draft, StoreDraft):
-        with Uploader(layout, draft.uploads) as uploader:
-            yield uploader
-            draft.etags = uploader.finish()
-    else:
-        with Writer(layout, draft.folder) as writer:
-            yield writer
-            seal(layout, draft.folder, writer.finish())
+def _described(
+    catalog: Catalog, selection: Selection, dtype: str | None, chosen: bool
+) -> tuple[list[StoredTensor], list[layouts.Entry], layouts.Extras]:
+    """The tensors that are to be written, their entries, and what goes with them."""
+    selection.require_matches(catalog.names)
+    selected = set(selection.of(catalog.names))
+    _require_whole(catalog, selected, chosen)
+    ties = {tensor: tuple(name for name in names if name in selected) for tensor, names in catalog.ties().items()}
+    entries = {
+        t: layouts.Entry(names, t.shape, casting.saved_dtype(t.dtype, dtype)) for t, names in ties.items() if names
+    }
+    casts = [(name, tensor.dtype, entry.dtype) for tensor, entry in entries.items() for name in entry.names]
+    casting.refuse_scaled_float8(casts, catalog.tensors)
+    extra_state = {name: value for name, value in catalog.extra_state.items() if name in selected}
+    if not entries and not extra_state:
+        raise CheckpointError(f"There is nothing to write: {catalog.label} has no tensors, or rename drops them.")
+    return [*entries], [*entries.values()], layouts.Extras(extra_state, catalog.versions, metadata=catalog.metadata)
+
+
+def _refuse_metadata(catalog: Catalog) -> None:
+    if lost := survey.metadata_in_words(catalog.metadata, catalog.tensors):
+        raise UnsupportedError(
+            f"{catalog.label} holds {shorten(lost)}, and a torch file has no place for that. "
+            "Convert to safetensors, or pass include='*' to write just the tensors."
+        )
 
 
 def _training(
@@ -175,59 +177,3 @@ def _require_whole(catalog: Catalog, selected: set[str], chosen: bool) -> None:
             f"{catalog.label} is not the whole model: {catalog.incomplete}. "
             f"Take the rest {fill}, or pass include='*' to write just what is there."
         )
-
-
-def _copy(
-    tensors: list[StoredTensor],
-    entries: Sequence[layouts.Entry],
-    writer: Writer | Uploader,
-    watch: finite.Watch,
-    bar: Progress,
-    threads: int,
-) -> set[int]:
-    """Returns the indexes of the tensors that a cast took out of range."""
-    chunks = (
-        (index, run)
-        for index, tensor in enumerate(tensors)
-        for run in Run(0, tensor.numel).chunks(_CHUNK_BYTES // dtypes.ITEMSIZE[tensor.dtype])
-    )
-    lock, stopped = threading.Lock(), threading.Event()
-    overflowed: set[int] = set()
-
-    def work() -> None:
-        buffer = memoryview(bytearray(_CHUNK_BYTES))
-        data = buffer[:0]
-        while not stopped.is_set():
-            with lock:
-                bar.advance(len(data))
-                chunk = next(chunks, None)
-            if chunk is None:
-                return
-            index, run = chunk
-            tensor, dtype = tensors[index], entries[index].dtype
-            data = buffer[: run.length * dtypes.ITEMSIZE[tensor.dtype]]
-            tensor.read(run.offset, data)
-            written = data if dtype == tensor.dtype else _cast(data, tensor.dtype, dtype)
-            if written is None:
-                overflowed.add(index)
-            elif not overflowed:  # After that, we read on only to name them all.
-                watch.look(index, written)
-                writer.write(index, run.offset, written)
-
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            workers = [pool.submit(work) for _ in range(threads)]
-            wait(workers, return_when=FIRST_EXCEPTION)
-        finally:
-            stopped.set()
-    for worker in workers:
-        worker.result()
-    return overflowed
-
-
-def _cast(data: memoryview, source: str, target: str) -> memoryview | None:
-    """None if a finite value doesn't fit."""
-    import torch
-
-    values, dtype = torch.frombuffer(data, dtype=dtypes.to_torch(source)), dtypes.to_torch(target)
-    return None if casting.overflows(values, dtype) else values.to(dtype).view(torch.uint8).numpy().data

@@ -23,7 +23,7 @@ def is_supported(model: nn.Module, what: str, training: bool = False) -> bool:
     """Whether zeroload knows the model's layout and, if `training`, its optimizer's. If not, it says so."""
     try:
         live = LiveModel(model, dist.group.WORLD)
-        live.require_masters()
+        live.deepspeed.require_masters()
         if training:
             LiveTraining(live, dist.get_world_size())
     except UnsupportedError as error:

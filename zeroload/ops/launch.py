@@ -213,8 +213,8 @@ def _ask_mpi(rank: int, size: int) -> tuple[str, int]:
     atexit.register(lambda: run.set_abort_status(int(hasattr(sys, "last_value"))))
     with socket.socket() as probe:
         probe.bind(("", 0))
-        offer = rank, (socket.gethostname(), probe.getsockname()[1])
-    return world.allreduce(offer, op=MPI.MIN)[1]
+        incoming = rank, (socket.gethostname(), probe.getsockname()[1])
+    return world.allreduce(incoming, op=MPI.MIN)[1]
 
 
 def _interface_for_gloo(address: str, found: Mapping[str, str]) -> str | None:

@@ -12,8 +12,8 @@ from zeroload.core import dtypes
 from zeroload.core.errors import shorten
 from zeroload.core.names import suggest_rename
 from zeroload.core.runs import Run
-from zeroload.transfer.ends import Source
-from zeroload.transfer.tensors import LiveTensor
+from zeroload.models.tensors import LiveTensor
+from zeroload.transfer.tensors import Tensor
 
 OnMismatch = str | Mapping[str, str]
 _POLICIES = ("error", "skip", "resize")
@@ -23,7 +23,7 @@ _COMPLEX = {"complex64", "complex128"}
 
 class Pair(NamedTuple):
     name: str
-    source: Source
+    source: Tensor
     tensor: LiveTensor
     run: Run
 
@@ -50,7 +50,7 @@ def match(wanted: Mapping[LiveTensor, list[str]], values: Mapping[str, Any], on_
     """`wanted` gives the selected names of each tensor. A tie needs a value under just one of them."""
     result = Match()
     for tensor, names in wanted.items():
-        given = [name for name in names if isinstance(values.get(name), Source)]
+        given = [name for name in names if isinstance(values.get(name), Tensor)]
         if not given:
             result.missing += names
         pairs = [pair for name in given if (pair := _fit(name, values[name], tensor, on_mismatch, result))]
@@ -61,7 +61,7 @@ def match(wanted: Mapping[LiveTensor, list[str]], values: Mapping[str, Any], on_
     return result
 
 
-def _fit(name: str, source: Source, tensor: LiveTensor, on_mismatch: OnMismatch, result: Match) -> Pair | None:
+def _fit(name: str, source: Tensor, tensor: LiveTensor, on_mismatch: OnMismatch, result: Match) -> Pair | None:
     # PyTorch before 0.4 stored scalars as one-element vectors.
     same_shape = source.shape == tensor.shape or (source.shape, tensor.shape) == ((1,), ())
     castable = _castable(source.dtype, tensor)

@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from zeroload.core.catalog import Catalog
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection, new_names, resolve_prefixes
 from zeroload.core.reports import ResumeReport, list_changes
@@ -18,16 +19,16 @@ from zeroload.core.training import Record, Training
 from zeroload.formats import plain
 from zeroload.models.deepspeed.training import LiveTraining
 from zeroload.models.transformers import models as hf
-from zeroload.models.transformers.views import Inbound
+from zeroload.models.transformers.views import IncomingView
 from zeroload.ops.call import Call, collective
 from zeroload.ops.load import load_into
 from zeroload.ops.matching import OnMismatch
-from zeroload.ops.sources.opening import Opened, open_sources
+from zeroload.ops.sources.opening import open_sources
 from zeroload.ops.training import optimizer, rank_state
-from zeroload.ops.training.bases import OfferOnBase
+from zeroload.ops.training.bases import StateOnBase
 from zeroload.ops.training.optimizer import USE_LOAD, Cohorts
-from zeroload.transfer.ends import Source
 from zeroload.transfer.memory import as_tensor
+from zeroload.transfer.tensors import Tensor
 
 _log = logging.getLogger("zeroload")
 CLIENT_STATE = "client_state."
@@ -54,8 +55,24 @@ def resume(
 ) -> ResumeReport | None:
     """Continue a run from a DeepSpeed checkpoint or a resumable save, under this job's settings. Call it on every rank.
 
-    In a list, the last source has the training state and the others fill in weights. With `missing_ok`, a last source
-    that doesn't exist yet gives None, and nothing is loaded.
+    The number of ranks, the ZeRO stage, the precision and the trainable layers may all differ from the saved run's.
+    The arguments that are not listed here are those of [`load`][zeroload.load].
+
+    Args:
+        engine: What `deepspeed.initialize` returned, between two optimizer steps.
+        source: A run's folder or one tag of it. In a list, the last has the training state, and the others fill in
+            the weights that it lacks.
+        missing_ok: Whether a source that doesn't exist yet means a fresh start, and is no error.
+        exclude: As for `load`. "client_state.KEY" leaves out a key of the saved `client_state`.
+        reset_optimizer: Whether to take the weights and the progress, but start the optimizer afresh.
+
+    Returns:
+        The step, the saved `client_state` and the settings that have changed. None if `missing_ok` found nothing.
+
+    Raises:
+        CheckpointError: The source is damaged, or holds only weights.
+        MismatchError: It doesn't fit the model, or was trained on other frozen weights.
+        UnsupportedError: The run would not be the same one, as with another kind of optimizer.
     """
     shared = {"missing_ok": missing_ok, "strict": strict, "on_mismatch": on_mismatch, "reset": reset_optimizer}
     with collective("resume", engine, None, method, group, timeout, progress, **shared) as call:
@@ -104,9 +121,9 @@ def resume_into(
     restore_progress = live.prepare_restore(record, saved_groups)
 
     report, selection = ResumeReport(global_steps=record.global_steps), Selection(include, exclude)
-    view = Inbound(call.model, call.mover, adapter)
-    offer = OfferOnBase(call, sources, rename, selection, view, training, on_mismatch, report)
-    loaded = load_into(call, offer, strict, on_mismatch, False, report)
+    view = IncomingView(call.model, call.executor, adapter)
+    incoming = StateOnBase(call, sources, rename, selection, view, training, on_mismatch, report)
+    loaded = load_into(call, incoming, strict, on_mismatch, report)
     optimizer.restore(call, live, training, cohorts, [] if reset_optimizer else loaded, report)
     report.notes += restore_progress()
     if saved_hyperparameters:
@@ -119,7 +136,7 @@ def resume_into(
         {key: plain.thaw(value, as_tensor) for key, value in state.items() if str(key) in wanted}
         for state in record.client_states
     ]
-    report.skipped_keys, report.bytes_read = list(record.lost_client_state), call.mover.bytes_read
+    report.skipped_keys, report.bytes_read = list(record.lost_client_state), call.executor.bytes_read
     return report
 
 
@@ -143,14 +160,14 @@ def _require_client_state(record: Record, unwanted: list[str], label: str) -> No
         )
 
 
-def _open(call: Call, source: Any, tag: str | None, missing_ok: bool) -> list[Opened] | None:
+def _open(call: Call, source: Any, tag: str | None, missing_ok: bool) -> list[Catalog[Tensor]] | None:
     *bases, last = source if isinstance(source, list | tuple) and source else [source]
     if isinstance(last, str) and not last:
         raise ValueError("source is an empty string, as from a variable that is not set. The current folder is '.'.")
     if isinstance(last, str) and "://" not in last:
         last = Path(last)  # Never a Hub id: a run that has yet to start must not find a stranger's.
     try:
-        (run,) = open_sources(call, last, None, tag, training=True)
+        (run,) = open_sources(call, last, tag=tag, training=True)
     except CheckpointNotFoundError:
         if missing_ok:
             return None
@@ -160,16 +177,17 @@ def _open(call: Call, source: Any, tag: str | None, missing_ok: bool) -> list[Op
             f"{run.label} holds only weights, or training state in a form that resume doesn't read. {USE_LOAD} "
             "To be able to resume, save with resumable=True." + (" In a list, the run goes last." if bases else "")
         )
-    return [*(open_sources(call, bases, None, None) if bases else []), run]
+    return [*(open_sources(call, bases) if bases else []), run]
 
 
-def _by_model_names(call: Call, run: Opened, rename: Rename) -> Training[Source]:
+def _by_model_names(call: Call, run: Catalog[Tensor], rename: Rename) -> Training[Tensor]:
     assert run.training
+    training = run.training()
     traced = {name: own for name, own in call.model.traced_names().items() if name not in call.model.by_name}
-    names = {old: traced.get(name, name) for old, name in new_names(run.training.parameter_names(), rename).items()}
+    names = {old: traced.get(name, name) for old, name in new_names(training.parameter_names(), rename).items()}
     model_names = {*call.model.by_name, *call.model.with_extra_state("set_extra_state")}
     resolved = resolve_prefixes(set(names.values()), model_names, hf.base_prefix(call.model.module))
-    return run.training.renamed({old: resolved.get(name, name) for old, name in names.items()})
+    return training.renamed({old: resolved.get(name, name) for old, name in names.items()})
 
 
 def _group_pairs(call: Call, live: LiveTraining, record: Record, cohorts: Cohorts) -> list[tuple[int, int]]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from contextlib import closing
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,19 +20,20 @@ from zeroload.core.progress import Progress
 from zeroload.core.reports import SaveReport
 from zeroload.formats import layout as layouts
 from zeroload.formats.destination import Destination
-from zeroload.models.state import Exported, ModelState
+from zeroload.models.state import ModelState
 from zeroload.models.transformers import adapters, models
-from zeroload.models.transformers.views import Outbound
+from zeroload.models.transformers.views import OutgoingView
 from zeroload.ops.call import Call, collective
 from zeroload.ops.drafting import Prepared, write_and_publish
-from zeroload.ops.snapshot import HostMover, Snapshot
+from zeroload.ops.snapshot import take_snapshot
 from zeroload.ops.training.resumable import training_state
 from zeroload.ranks import background
-from zeroload.transfer import device
+from zeroload.transfer.execute import Executor
 
 
-class _Options(NamedTuple):
-    """Those of `save` that other collective calls don't have, in its order."""
+@dataclass
+class _Options:
+    """Those of `save` that other collective calls don't have."""
 
     destination: str | os.PathLike[str]
     dtype: torch.dtype | None = None
@@ -52,19 +53,11 @@ class _Options(NamedTuple):
 
     def shared(self) -> dict[str, object]:
         """Those that ranks compare as they are. The others show in the names that they leave."""
-        names = (
-            "destination",
-            "dtype",
-            "format",
-            "max_shard_size",
-            "resumable",
-            "tag",
-            "keep",
-            "overwrite",
-            "adapter",
-            "merge_lora",
-        )
-        return {name: getattr(self, name) for name in names}
+        in_names = ("rename", "include", "exclude", "trainable_only", "client_state")
+        return {name: value for name, value in vars(self).items() if name not in in_names}
+
+
+_OPTION_NAMES = {field.name for field in fields(_Options)}
 
 
 def save(
@@ -93,18 +86,45 @@ def save(
 ) -> SaveReport:
     """Write a module or a DeepSpeed engine as an ordinary checkpoint. Call it on every rank.
 
-    A `destination` that ends in .safetensors, .bin, .pt or .pth is one file; anything else is a folder in the Hugging
-    Face layout. `dtype=torch.float32` takes the optimizer's masters. What was there is replaced whole or not at all.
-    `resumable` adds all that `resume` needs. With `tag`, it goes to `destination/tag`, and `keep` tags stay.
-    A PEFT model gives its active adapter (or `adapter`), or with `merge_lora` the whole merged model.
-    A save that would destroy something that it doesn't replace with its like is refused, unless `overwrite`.
+    What was at the destination is replaced whole or not at all, and is on the disk when the call returns.
+
+    Args:
+        model: A DeepSpeed engine, or any module. A PEFT model gives its active adapter.
+        destination: A path or an `s3://` URL. One that ends in .safetensors, .bin, .pt or .pth is a single file.
+            Anything else is a folder in the Hugging Face layout.
+        dtype: The type to write floating-point tensors in. `torch.float32` takes the optimizer's masters.
+        format: For a folder, "safetensors", which is the default, or "torch".
+        max_shard_size: For a folder, the most that one file holds, in bytes or as in "5GB".
+        rename: `{old_prefix: new_prefix}` or a function, from the model's names to the file's. None drops a name.
+        include: Modules' names or glob patterns. Only the names that match are saved.
+        exclude: The same, for names to leave out.
+        trainable_only: Whether to leave out frozen parameters.
+        adapter: The PEFT adapter to save, in place of the active one.
+        merge_lora: Whether to write a PEFT model as its base model, with the adapter added to the weights.
+        resumable: Whether to add all that [`resume`][zeroload.resume] needs, such as the optimizer's state.
+        client_state: Plain data of your own, which `resume` gives back. Each rank may pass its own.
+        tag: Saves to `destination/tag`, and makes that the run's latest.
+        keep: How many of the run's tags stay. Older ones are removed where that loses nothing.
+        overwrite: Whether the save may destroy something that it doesn't replace with its like.
+        engine: As for [`load`][zeroload.load].
+        method: As for `load`.
+        group: As for `load`.
+        timeout: As for `load`.
+        progress: As for `load`.
+
+    Returns:
+        The files, and how they were written.
+
+    Raises:
+        CheckpointError: The destination can't be written, or holds something that the save would destroy.
+        RankError: The ranks disagree, or some did not call.
+        UnsupportedError: zeroload can't be sure of the right result for this model.
     """
-    given = locals()
-    options = _Options._make(given[name] for name in _Options._fields)
+    options = _Options(**{name: value for name, value in locals().items() if name in _OPTION_NAMES})
     with collective("save", model, engine, method, group, timeout, progress, **options.shared()) as call:
-        report = _write(call, call, *_prepare(call, options))
-    report.seconds = call.seconds
-    return report
+        prepared, hooked = _prepare(call, options)
+        call.note_exchange(write_and_publish(call.executor, prepared, method, call.move))
+    return _report(call, prepared, hooked)
 
 
 def save_async(
@@ -120,74 +140,74 @@ def save_async(
 ) -> Future[SaveReport]:
     """`save`, except that it returns once this rank's share is copied to host memory. Call it on every rank.
 
-    Training can go on: the checkpoint holds the model as it was at the call. A failure comes out of the future, or
-    else out of the next save, or at exit. The next save, a load of the same place, and exit all wait for it.
+    It takes the arguments of [`save`][zeroload.save]. Training can go on at once: the checkpoint holds the model as it
+    was at the call. The next save, a load of the same place, and Python's exit all wait for it.
+
+    Returns:
+        A future of the report. A failure comes out of it, or else out of the next save, or at exit.
     """
-    if unknown := sorted(save_options.keys() - _Options._fields):
+    if unknown := sorted(save_options.keys() - _OPTION_NAMES):
         raise TypeError(f"save_async() got an unexpected keyword argument {unknown[0]!r}")
     options = _Options(destination, **save_options)
     with collective("save_async", model, engine, method, group, timeout, progress, **options.shared()) as call:
         if str(destination).strip() and "://" not in str(destination):  # The working directory may change meanwhile.
-            options = options._replace(destination=Path(destination).expanduser().absolute())
-        prepared, report, hooked = _prepare(call, options)
-        snapshot = Snapshot(call, prepared.export, prepared.tensors)
-    prepared = replace(prepared, export=cast(ModelState, snapshot), tensors=snapshot.tensors)
+            options.destination = Path(destination).expanduser().absolute()
+        prepared, hooked = _prepare(call, options)
+        prepared, writers = take_snapshot(call, prepared), background.BackgroundGroup(call.group)
 
     def write() -> SaveReport:
-        writers = snapshot.group
         bar = Progress("zeroload.save_async, writing", bool(progress) and writers.rank == 0)
-        with writers.assembled(), closing(bar), ExitStack() as cleanup:
-            how = "auto" if method == "gather" else method  # The snapshot has done the gathering.
-            later = replace(call, group=writers, mover=HostMover(writers, bar), method=how, cleanup=cleanup)
-            _write(call, later, prepared, report, hooked)
+        with writers.assembled(), closing(bar):
+            call.note_exchange(write_and_publish(Executor(writers, bar), prepared, method))
         writers.keep_connection()
-        report.seconds = call.seconds
-        return report
+        return _report(call, prepared, hooked)
 
     return background.start(f"save_async to {prepared.destination.path}", str(options.destination), write)
 
 
-def _prepare(call: Call, options: _Options) -> tuple[Prepared, SaveReport, int]:
-    """The save, its report so far, and how many modules have hooks."""
+def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
+    """Describe the model as the files will show it, lay those out, and judge what they would replace.
+
+    It also returns how many modules have hooks.
+    """
     background.wait_for_pending_save()  # Saves land in the order of their calls.
-    group, view = call.group, Outbound(call.model, call.mover, options.adapter, options.merge_lora)
+    group, model, rename = call.group, call.model, options.rename
     destination = Destination(options.destination, options.tag, options.keep, options.overwrite)
-    destination.dispensable = partial(models.dispensable, adapters.base_of(call.model.module))
-    rename, selection = options.rename, Selection(options.include, options.exclude)
+    destination.dispensable = partial(models.dispensable, adapters.base_of(model.module))
     if options.client_state is not None and not options.resumable:
         raise ValueError("client_state is part of a resumable save: add resumable=True.")
-    view.to_file(destination.path, renamed=rename is not None, resumable=options.resumable)
+    selection = Selection(options.include, options.exclude)
+    to_file = destination.path, rename is not None, options.resumable
+    view = OutgoingView(model, call.executor, options.adapter, options.merge_lora, *to_file)
 
-    def export_as(dtype: torch.dtype | None) -> ModelState:
-        return ModelState(call.model, call.mover, dtype, rename, selection, options.trainable_only, view=view)
+    def state_in(dtype: torch.dtype | None) -> ModelState:
+        return ModelState(model, call.executor, dtype, rename, selection, options.trainable_only, view=view)
 
-    export = export_as(options.dtype)
-    export.require_plain()
-    tensors = list(export.tensors)
-    entries = [layouts.Entry(tuple(one.names), one.source.shape, one.dtype, one.is_buffer) for one in tensors]
-    if not entries and not export.extra_state:
+    state = state_in(options.dtype)
+    state.require_plain()
+    tensors = [one.source for one in state.tensors]
+    entries = [layouts.Entry(tuple(one.names), one.source.shape, one.dtype, one.is_buffer) for one in state.tensors]
+    if not entries and not state.extra_state:
         raise ValueError("There is nothing to save: the model has no tensors, or the options leave none.")
-    state = None
+    training = None
     if options.resumable:
-        state = training_state(call, tensors, export_as(torch.float32), rename, selection, options.client_state)
-        tensors += [Exported([*names], one, one.dtype, device.CPU) for _, names, one in state.distinct()]
+        training = training_state(call, state.tensors, state_in(torch.float32), rename, selection, options.client_state)
+        tensors += [tensor for *_, tensor in training.distinct()]
     identity = group.share("naming the save", destination.new_identity() if group.rank == 0 else None)
-    extras, is_adapter = layouts.Extras(export.extra_state, export.versions), bool(view.adapter)
+    extras, is_adapter = layouts.Extras(state.extra_state, state.versions), bool(view.adapter)
     layout = layouts.plan(
-        destination.path, entries, extras, options.format, options.max_shard_size, identity, state, is_adapter
+        destination.path, entries, extras, options.format, options.max_shard_size, identity, training, is_adapter
     )
     side_files = {}
     if group.rank == 0:
         side_files = view.side_files(layouts.main_dtype(entries)) if layout.is_folder else {}
         with group.working():
             destination.check(layout, side_files)
-    report = SaveReport(layout.paths, tensors=len(entries), bytes_written=layout.nbytes)
-    return Prepared(export, tensors, layout, side_files, destination), report, len(export.hooked)
+    return Prepared(tensors, layout, side_files, destination), len(state.hooked)
 
 
-def _write(call: Call, writing: Call, prepared: Prepared, report: SaveReport, hooked: int) -> SaveReport:
-    """`call` is the user's, and `writing` is the same or its sequel in the background."""
-    exchanged = write_and_publish(writing, prepared)
-    report.notes += prepared.destination.notes
-    report.method, report.reason = call.method_used(hooked, exchanged, "all ranks are on one host")
+def _report(call: Call, prepared: Prepared, hooked: int) -> SaveReport:
+    report = prepared.report()
+    report.method, report.reason = call.method_used(hooked, "all ranks are on one host")
+    report.seconds = call.seconds
     return report

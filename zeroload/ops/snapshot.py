@@ -6,21 +6,17 @@ next one: new pages cost more than the copy, and pinning them far more.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from zeroload.core import dtypes
-from zeroload.models.state import Exported, ModelState
 from zeroload.ops.call import Call
-from zeroload.ranks.background import BackgroundGroup
-from zeroload.transfer import device, plan
-from zeroload.transfer.ends import Memory, Target
-from zeroload.transfer.mover import Mover
-from zeroload.transfer.plan import Move
-from zeroload.transfer.tensors import Piece
+from zeroload.ops.drafting import Prepared
+from zeroload.transfer import device
+from zeroload.transfer.buffers import Buffer, Piece
+from zeroload.transfer.tensors import Tensor
 
 # A cache line, so that every copy runs at full speed.
 _ALIGNMENT = 64
@@ -29,36 +25,19 @@ _blocks: dict[bool, list[torch.Tensor]] = {}
 """By whether they are pinned. Only one kind is kept."""
 
 
-class Snapshot:
-    """Making one is collective, and overwrites the last. It then stands in for the export."""
-
-    def __init__(self, call: Call, export: ModelState, tensors: Sequence[Exported]) -> None:
-        places = [call.mover.shared_out(tensor.source) for tensor in tensors]
-        runs = [place.held_by(call.group.rank, t.source.whole) for t, place in zip(tensors, places, strict=True)]
-        sizes = [run.length * dtypes.ITEMSIZE[t.dtype] for t, run in zip(tensors, runs, strict=True)]
-        memories = _host_memory(sizes, pinned=bool(device.accelerators(call.model.memories())))
-        copies = [
-            Memory(tensor.source.shape, [Piece(place, run, memory.view(dtypes.to_torch(tensor.dtype)))])
-            for tensor, place, run, memory in zip(tensors, places, runs, memories, strict=True)
-        ]
-        call.mover.progress.expect(sum(tensor.source.nbytes for tensor in tensors))
-        export.move(list(zip(tensors, copies, strict=True)), partial(call.move, writing=False))
-        self.tensors = [replace(tensor, source=copy) for tensor, copy in zip(tensors, copies, strict=True)]
-        self.group = BackgroundGroup(call.group)
-
-    def move(self, pairs: Sequence[tuple[Exported, Target]], carry_out: Callable[[list[Move]], None]) -> None:
-        """Collective, in the background."""
-        moves = [Move(tensor.names[0], tensor.source, target, tensor.source.whole) for tensor, target in pairs]
-        if not all(plan.is_local(move, self.group.ranks) for move in moves):
-            self.group.connect()
-        carry_out(moves)
-
-
-class HostMover(Mover):
-    """For the background's gloo group, whatever the training group is."""
-
-    def _new_wire(self, nbytes: int) -> torch.Tensor:
-        return device.host_buffer(nbytes, pinned=False)
+def take_snapshot(call: Call, save: Prepared) -> Prepared:
+    """Collective. The same save, from copies. It overwrites the last snapshot."""
+    entries, places = save.layout.entries, [tensor.shared_out(call.group.ranks) for tensor in save.tensors]
+    runs = [place.held_by(call.group.rank, tensor.whole) for tensor, place in zip(save.tensors, places, strict=True)]
+    sizes = [run.length * dtypes.ITEMSIZE[entry.dtype] for entry, run in zip(entries, runs, strict=True)]
+    memories = _host_memory(sizes, pinned=bool(device.accelerators(call.model.memories())))
+    copies = [
+        Tensor.of(entry.shape, Buffer([Piece(place, run, memory.view(dtypes.to_torch(entry.dtype)))]), place)
+        for entry, place, run, memory in zip(entries, places, runs, memories, strict=True)
+    ]
+    call.executor.progress.expect(sum(tensor.nbytes for tensor in save.tensors))
+    save.fill(call.move, dict(enumerate(copies)))
+    return replace(save, tensors=copies)
 
 
 def pack(sizes: Sequence[int], blocks: Sequence[int]) -> tuple[list[tuple[int, int]], list[int]]:

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from zeroload.core import dtypes
+from zeroload.core import casting, dtypes
 from zeroload.core.names import Patterns, Rename, Selection
-from zeroload.core.runs import Placement
+from zeroload.core.runs import Placement, batches
 from zeroload.formats import plain
 from zeroload.models.state import Exported, ModelState
-from zeroload.models.transformers.views import Outbound
+from zeroload.models.transformers.views import OutgoingView
 from zeroload.ops.call import Call, collective
-from zeroload.transfer import device, plan
-from zeroload.transfer.ends import Memory
+from zeroload.transfer import plan
 from zeroload.transfer.memory import as_tensor
+from zeroload.transfer.tensors import Move, Tensor
 
 
 def state_dict(
@@ -39,19 +38,28 @@ def state_dict(
     timeout: float = 600,
     progress: bool | None = None,
 ) -> dict[str, Any]:
-    """Whole CPU copies of the tensors on `rank` ({} elsewhere), or on all if it is None. Call it on every rank."""
+    """A model's state dict, as whole copies in CPU memory. Call it on every rank.
+
+    The other arguments are those of [`save`][zeroload.save]. Names are the model's own.
+
+    Args:
+        rank: The rank that gets the copies, or None for all.
+
+    Returns:
+        The state dict, or `{}` on the ranks that get none.
+    """
     with collective("state_dict", model, engine, method, group, timeout, progress, dtype=dtype, rank=rank) as call:
         if rank is not None and (isinstance(rank, bool) or rank not in call.group.ranks):
             raise ValueError(f"rank must be None or from 0 to {call.group.size - 1}, not {rank!r}")
-        export = _export(call, dtype, rename, Selection(include, exclude), trainable_only, adapter, merge_lora)
-        where = call.mover.everyone if rank is None else Placement.on(rank)
-        tensors = dict(_whole(call, export, export.tensors, where, on_cpu=True))
+        state = _described(call, dtype, rename, Selection(include, exclude), trainable_only, adapter, merge_lora)
+        where = call.executor.everyone if rank is None else Placement.on(rank)
+        tensors = dict(_whole(call, state, state.tensors, where, on_cpu=True))
     if call.group.rank not in where.ranks:
         return {}
     values = (
-        tensors | {name: plain.thaw(value, as_tensor) for name, value in export.extra_state.items()} | export.not_plain
+        tensors | {name: plain.thaw(value, as_tensor) for name, value in state.extra_state.items()} | state.not_plain
     )
-    return {name: values[name] for name in export.names}
+    return {name: values[name] for name in state.names}
 
 
 def stream(
@@ -72,18 +80,20 @@ def stream(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield each name with a whole copy of its tensor, on the model's device. Iterate on every rank.
 
+    It holds only a few tensors at a time. All ranks must iterate equally far, and not train until they have finished.
+    The arguments are those of [`save`][zeroload.save].
     With `merge_lora`, a PEFT model gives its base model's names and weights, with the adapter added to them.
     """
     with collective("stream", model, engine, method, group, timeout, progress, dtype=dtype) as call:
-        export = _export(call, dtype, rename, Selection(include, exclude), trainable_only, adapter, merge_lora)
-        for batch in plan.batches(export.tensors, lambda tensor: tensor.nbytes, plan.BATCH_BYTES):
-            call.mover.synchronize()
-            for named in _whole(call, export, batch, call.mover.everyone, on_cpu=False):
+        state = _described(call, dtype, rename, Selection(include, exclude), trainable_only, adapter, merge_lora)
+        for batch in batches(state.tensors, lambda tensor: tensor.nbytes, plan.BATCH_BYTES):
+            call.executor.synchronize()
+            for named in _whole(call, state, batch, call.executor.everyone, on_cpu=False):
                 yield named
                 call.group.heartbeat()
 
 
-def _export(
+def _described(
     call: Call,
     dtype: torch.dtype | None,
     rename: Rename,
@@ -95,19 +105,21 @@ def _export(
     if adapter is not None and not merge_lora:
         raise ValueError("adapter= picks the adapter for merge_lora=True. Without it, include= picks tensors by name.")
     call.group.agree(adapter=adapter, merge_lora=merge_lora)
-    view = Outbound(call.model, call.mover, adapter, merge_lora)
-    export = ModelState(call.model, call.mover, dtype, rename, selection, trainable_only, view=view)
-    call.mover.progress.expect(sum(tensor.source.nbytes for tensor in export.tensors))
-    return export
+    view = OutgoingView(call.model, call.executor, adapter, merge_lora)
+    state = ModelState(call.model, call.executor, dtype, rename, selection, trainable_only, view=view)
+    call.executor.progress.expect(sum(tensor.source.nbytes for tensor in state.tensors))
+    return state
 
 
 def _whole(
-    call: Call, export: ModelState, tensors: list[Exported], where: Placement, on_cpu: bool
+    call: Call, state: ModelState, tensors: list[Exported], where: Placement, on_cpu: bool
 ) -> list[tuple[str, torch.Tensor]]:
     def allocate(tensor: Exported) -> torch.Tensor:
-        home = "meta" if call.group.rank not in where.ranks else device.CPU if on_cpu else tensor.home
+        home = "meta" if call.group.rank not in where.ranks else "cpu" if on_cpu else tensor.home
         return torch.empty(tensor.source.shape, dtype=dtypes.to_torch(tensor.dtype), device=home)
 
     copies = [(tensor, allocate(tensor)) for tensor in tensors]
-    export.move([(tensor, Memory.of(copy, where)) for tensor, copy in copies], partial(call.move, writing=False))
+    moves = [Move(one.names[0], one.source, Tensor.in_memory(copy, where), one.source.whole) for one, copy in copies]
+    if overflowed := call.move(moves):
+        raise casting.overflow_error(sorted(overflowed), state.dtype)
     return [(name, copy) for tensor, copy in copies for name in tensor.names]

@@ -51,6 +51,8 @@ _lines: weakref.WeakKeyDictionary[dist.ProcessGroup, _Line] = weakref.WeakKeyDic
 class BackgroundGroup(RankGroup):
     """The ranks of `group`, for another thread. It takes collectives only after `connect`."""
 
+    is_on_host = True
+
     def __init__(self, group: RankGroup) -> None:
         super().__init__(group.verb, group.process_group, group.timeout)
         self._is_connected = False
@@ -67,7 +69,7 @@ class BackgroundGroup(RankGroup):
 
     def connect(self) -> None:
         """Collective. Only when bytes must be sent, since gloo joins every rank to every other."""
-        if self._is_connected:
+        if self._is_connected or self.size == 1:
             return
         line = self._line
         kept, line.group = line.group if line.timeout == self.timeout else None, None

@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-import torch.distributed as dist
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from zeroload.core.errors import RankError, ZeroloadError, shorten
 from zeroload.ranks.rendezvous import Mailbox, store_of
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
 
 T = TypeVar("T")
 
@@ -28,21 +29,20 @@ class _Failure(NamedTuple):
 
 
 class RankGroup:
-    """Without a process group, it has one rank."""
+    """Those of `process_group`, or else of the world. If there is neither, or if it is `alone`, it has one rank."""
 
-    def __init__(self, verb: str, process_group: dist.ProcessGroup | None, timeout: float) -> None:
+    is_on_host = False
+    """Whether its collectives take host memory, whatever the model's device."""
+
+    def __init__(self, verb: str, process_group: dist.ProcessGroup | None, timeout: float, alone: bool = False) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, int | float):
             raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
         if not timeout > 0:
             raise ValueError(f"timeout must be above 0, not {timeout}")
-        if process_group is None and dist.is_available() and dist.is_initialized():
-            process_group = dist.group.WORLD
-        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
-            raise TypeError(f"group must be a process group that this rank belongs to, not {process_group!r}")
+        process_group, self.is_world = (None, True) if alone else _resolved(process_group)
         self.verb, self.process_group, self.timeout = verb, process_group, timeout
         self.rank, self.size = (process_group.rank(), process_group.size()) if process_group is not None else (0, 1)
         self.ranks = range(self.size)
-        self.is_world = process_group is None or self.size == dist.get_world_size()
         self._mailbox: Mailbox | None = None
         self._failure: Exception | None = None
         self._last_beat = 0.0
@@ -59,7 +59,7 @@ class RankGroup:
         finally:
             self._failure = self._failure or ZeroloadError(f"this call of {self.verb}() has ended")
             if self._mailbox:
-                with suppress(dist.DistError):
+                with suppress(RankError), self._using_store():
                     self._mailbox.leave()
 
     @contextmanager
@@ -96,13 +96,11 @@ class RankGroup:
 
         if self.size == 1:
             return decide([note]) if decide else None  # type: ignore[return-value]
-        try:
+        with self._using_store():
             self._mailbox = self._mailbox or self._open_mailbox()
             verdict = self._mailbox.rendezvous(
                 (f"{self.verb}(), {step}", note), judge, partial(self._absent, step), payload
             )
-        except dist.DistError as error:
-            verdict = _Failure(_store_lost(error))
         if isinstance(verdict, _Failure):
             self._failure = verdict.error
             raise verdict.error
@@ -151,6 +149,9 @@ class RankGroup:
     def union(self, step: str, names: Iterable[str]) -> set[str]:
         return self.rendezvous(step, set(names), lambda notes: set().union(*notes))
 
+    def connect(self) -> None:
+        """Collective, before `process_group` carries any bytes. One that trains is connected already."""
+
     def heartbeat(self) -> None:
         """Note progress, so that the ranks that wait for this one don't time out."""
         now = time.monotonic()
@@ -192,10 +193,15 @@ class RankGroup:
 
     @contextmanager
     def _using_store(self) -> Iterator[None]:
+        from torch.distributed import DistError
+
         try:
             yield
-        except dist.DistError as error:
-            self._failure = _store_lost(error)
+        except DistError as error:
+            cause = str(error).partition("\n")[0]
+            self._failure = RankError(
+                f"The process group's store no longer answers, so its host (mostly rank 0) has died: {cause}"
+            )
             raise self._failure from error
 
     def _open_mailbox(self) -> Mailbox:
@@ -272,6 +278,12 @@ def _portable(error: Exception) -> Exception:
         return ZeroloadError(f"{type(error).__name__}: {error}")
 
 
-def _store_lost(error: Exception) -> RankError:
-    cause = str(error).partition("\n")[0]
-    return RankError(f"The process group's store no longer answers, so its host (mostly rank 0) has died: {cause}")
+def _resolved(process_group: object) -> tuple[dist.ProcessGroup | None, bool]:
+    """The process group to use, and whether it is the whole world."""
+    import torch.distributed as dist
+
+    if process_group is None and dist.is_available() and dist.is_initialized():
+        process_group = dist.group.WORLD
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group that this rank belongs to, not {process_group!r}")
+    return process_group, process_group is None or process_group.size() == dist.get_world_size()

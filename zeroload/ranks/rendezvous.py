@@ -18,9 +18,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
-
 # The store refuses a value over 8 MiB.
 _PART_BYTES = 4 << 20
 _FRAME = struct.Struct("<II")  # rank, length
@@ -39,8 +36,10 @@ def _prefix() -> str:
     return "zeroload" + (os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if one_node else "")
 
 
-def store_of(group: dist.ProcessGroup) -> Any:
-    return dist.distributed_c10d._get_process_group_store(group)
+def store_of(process_group: Any) -> Any:
+    from torch.distributed.distributed_c10d import _get_process_group_store
+
+    return _get_process_group_store(process_group)
 
 
 class Mailbox:
@@ -49,6 +48,8 @@ class Mailbox:
     def __init__(
         self, store: Any, group_name: str, rank: int, size: int, timeout: float, background: bool = False
     ) -> None:
+        from torch._C._distributed_c10d import PrefixStore
+
         lane = "/background" * background
         self._store: Any = PrefixStore(_prefix() + lane, store)
         # A call in the foreground may be waiting for this one.

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
+from zeroload.core import casting, dtypes
 
-CPU = torch.device("cpu")
+if TYPE_CHECKING:
+    import torch
+    import torch.distributed as dist
+
 # Each holds a chunk of the device's memory until it has been cast.
 _UPLOADS_AHEAD = 3
 
@@ -21,21 +24,40 @@ def is_host(tensor: torch.Tensor) -> bool:
 
 def host_bytes(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous host tensor."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    return tensor.as_strided((tensor.numel(),), (1,)).view(dtypes.to_torch("uint8")).numpy().data
+
+
+def host_tensor(memory: memoryview) -> torch.Tensor:
+    import torch
+
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=pinned)
+    import torch
+
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
 
-def wire_buffer(nbytes: int, group: dist.ProcessGroup | None, devices: Iterable[torch.device]) -> torch.Tensor:
+def host_values(length: int, dtype: torch.dtype) -> torch.Tensor:
+    return host_buffer(length * dtype.itemsize, pinned=False).view(dtype)
+
+
+def comm_buffer(nbytes: int, group: dist.ProcessGroup | None, devices: Iterable[torch.device]) -> torch.Tensor:
     """Memory that the group's collectives accept: NCCL takes only the rank's own device."""
-    device = CPU
-    if str(dist.get_backend(group)) not in ("gloo", "cpu:gloo") and torch.accelerator.is_available():
+    import torch
+    import torch.distributed as dist
+
+    where = torch.device("cpu")
+    if (
+        group is not None
+        and str(dist.get_backend(group)) not in ("gloo", "cpu:gloo")
+        and torch.accelerator.is_available()
+    ):
         # The model's device comes first, since the current one is per thread and a new thread starts on 0.
         current = torch.device(str(torch.accelerator.current_accelerator()), torch.accelerator.current_device_index())
-        device = next(iter(devices), current)
-    return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        where = next(iter(devices), current)
+    return torch.empty(nbytes, dtype=torch.uint8, device=where)
 
 
 def accelerators(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
@@ -54,7 +76,9 @@ def start_zeroing(target: torch.Tensor) -> None:
 
 def start_upload(values: torch.Tensor, where: torch.device) -> torch.Tensor:
     """Host values on a device. They travel on a side stream, while the device casts those that came before."""
-    if where == CPU:
+    import torch
+
+    if where.type == "cpu":
         return values
     (side, ahead), main = _uploading(where), torch.accelerator.current_stream(where)
     ahead.append(main.record_event())
@@ -69,18 +93,19 @@ def start_upload(values: torch.Tensor, where: torch.device) -> torch.Tensor:
 
 @functools.cache
 def _uploading(where: torch.device) -> tuple[torch.Stream, deque[torch.Event]]:
+    import torch
+
     return torch.get_device_module(where).Stream(where), deque()
 
 
 def start_peak(values: torch.Tensor) -> torch.Tensor:
     """The largest finite magnitude, as one element where the values are. The host doesn't wait for it."""
-    values = values.float() if values.element_size() == 1 else values  # float8 has no reductions.
-    return values.nan_to_num(0.0, 0.0, 0.0).abs_().amax().view(1)
+    return casting.peak(values)
 
 
 def fence(devices: Iterable[torch.device]) -> Callable[[], None]:
     """A function that waits for the copies and collectives that were started before this call."""
-    events = [torch.accelerator.current_stream(device).record_event() for device in devices]
+    events = [_record_event(device) for device in devices]
 
     def wait() -> None:
         for event in events:
@@ -89,7 +114,15 @@ def fence(devices: Iterable[torch.device]) -> Callable[[], None]:
     return wait
 
 
+def _record_event(where: torch.device) -> torch.Event:
+    import torch
+
+    return torch.accelerator.current_stream(where).record_event()
+
+
 def synchronize(devices: Iterable[torch.device]) -> None:
     """Wait for every stream: DeepSpeed leaves copies pending on its own."""
+    import torch
+
     for device in devices:
         torch.accelerator.synchronize(device)

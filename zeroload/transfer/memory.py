@@ -8,7 +8,8 @@ import torch
 from zeroload.core import dtypes
 from zeroload.core.catalog import StoredTensor
 from zeroload.core.errors import UnsupportedError
-from zeroload.core.runs import Run, boxes
+from zeroload.core.runs import Run
+from zeroload.transfer.buffers import flat_values
 
 
 class MemoryTensor(StoredTensor):
@@ -60,10 +61,14 @@ def why_not_dense(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def flat_values(tensor: torch.Tensor, run: Run) -> torch.Tensor:
-    """A run of a tensor as a contiguous 1-D tensor: a view where that is possible, else a copy of just the run."""
-    if tensor.is_contiguous():
-        values = tensor.as_strided((run.length,), (1,), int(tensor.storage_offset()) + run.offset)
-    else:
-        values = torch.cat([tensor[box].reshape(-1) for box in boxes(tensor.shape, run)])
-    return values.resolve_conj().resolve_neg()
+def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Equality of two tensors of one type, where NaN equals NaN."""
+    if a.shape != b.shape:
+        return False
+    if not a.numel() or torch.equal(*(t.reshape(-1).contiguous().view(torch.uint8) for t in (a, b))):
+        return True
+    if dtypes.from_torch(a.dtype) in dtypes.FLOAT8:
+        a, b = a.float(), b.float()
+    elif dtypes.from_torch(a.dtype) not in dtypes.FLOATS | {"complex64", "complex128"}:
+        return False
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())

@@ -1,240 +1,215 @@
-"""Plans: which rank copies which runs, and what goes between ranks. Pure functions of shapes and placements.
+"""The planner: from moves to a schedule of plain data, which has slots and offsets where the moves had tensors.
 
-A rank's work to plan is in proportion to the moves, plus the slices that it sends and gets itself. Buckets
-are planned one at a time, while the one before travels.
+It is a pure function of shapes, types and placements. Its work is in proportion to the regions, whatever the world.
+
+A region that is one run of its tensor is copied as that run. Columns would be thin reads and writes, so they only ever
+go from memory to memory: a block of the tensor is spread evenly over the ranks, each of which reads or writes one run
+of it, and they trade the columns. That adds `BATCH_BYTES` to a rank's memory.
 """
 
 from __future__ import annotations
 
-import bisect
-import functools
 import itertools
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from zeroload.core.dtypes import ITEMSIZE
-from zeroload.core.runs import Placement, Ranks, Run
+from zeroload.core.runs import Placement, Run, Strided, batches
+from zeroload.transfer.tensors import Data, Derived, Move, Region
 
-if TYPE_CHECKING:
-    from zeroload.transfer.ends import Source, Target
-
-T = TypeVar("T")
-
-# The most that a rank sends, and the most that it gets, in one collective.
-BUCKET_BYTES = 16 << 20
-# A read that lands in place takes no memory, so it can be as large as an object store likes.
-READ_BYTES = 8 << 20
 # Whole tensors are handled this many bytes at a time, or one by one if they are larger.
 BATCH_BYTES = 32 << 20
-# The widest element, so that any part of a byte buffer can be viewed as any type.
-_ALIGNMENT = 16
-# Slices under this size are read and written joined, since a disk is slow at them. Larger ones are spared that copy.
-THIN_BYTES = 256 << 10
-# Moves are cut into parts of which four fit in a bucket, padding included, so that senders can share a receiver.
-_PART_OF_BUCKET = 63 / 256
-# Beyond this many holders of a run, we charge every rank the largest slice instead of counting for each.
-_HOLDERS_COUNTED = 16
-# Two keep a host's disk and network busy. More hosts than this would only add load to a shared filesystem.
-_WORKERS_PER_HOST, _WORKERS = 2, 64
 _WIDE_FLOATS = ("float64", "float32", "bfloat16", "float16")
 
 
-class Move(NamedTuple):
-    """A run of a source, to be put at the same place in a target."""
+class Copy(NamedTuple):
+    """A run of one slot's elements, to be put `shift` further on in another's."""
 
-    name: str
-    source: Source
-    target: Target
     run: Run
+    name: str
+    source: int
+    target: int
+    shift: int
+    senders: Placement
+    receivers: Placement
+    """Both placements count as the source does."""
+    dtype: str
+    sent_as: str
+    """It is cast before it is sent, if no copy in the target could keep the source's precision."""
 
     @property
     def nbytes(self) -> int:
-        return self.run.length * ITEMSIZE[self.source.dtype]
+        return self.run.length * ITEMSIZE[self.dtype]
 
     @property
-    def wire_dtype(self) -> str:
-        """As it is sent: cast first, if no copy in the target's memory could keep the source's precision."""
-        source, target = self.source.dtype, getattr(self.target, "dtype", None)
-        if source in _WIDE_FLOATS and target in _WIDE_FLOATS:
-            return target if ITEMSIZE[target] == self.target.itemsize < ITEMSIZE[source] else source
-        return source
+    def sent_bytes(self) -> int:
+        return self.run.length * ITEMSIZE[self.sent_as]
 
-    @property
-    def wire_bytes(self) -> int:
-        return self.run.length * ITEMSIZE[self.wire_dtype]
-
-    @property
-    def is_thin(self) -> bool:
-        shares = (end.placement.share for end in (self.source, self.target))
-        return any(share is not None and share * ITEMSIZE[self.wire_dtype] < THIN_BYTES for share in shares)
-
-    def part(self, run: Run) -> Move:
-        return Move(self.name, self.source, self.target, run)
+    def part(self, run: Run) -> Copy:
+        return self if run is self.run else Copy(run, *self[1:])
 
 
-class Parcel(NamedTuple):
-    """A run that goes to or comes from one peer, and its first byte in the rank's buffer."""
+class Round(NamedTuple):
+    """Copies that don't depend on each other. All are complete before the next step."""
 
+    local: list[Copy]
+    """This rank's parts of those that need nothing sent."""
+    to_all: list[Copy]
+    """Those of which several ranks each need the whole."""
+    to_some: list[Copy]
+    nbytes: int
+    """What it adds to the progress of all ranks."""
+
+
+class Derive(NamedTuple):
+    """Every rank computes what the slot describes."""
+
+    slot: int
+
+
+class Allocate(NamedTuple):
+    """Memory for a run of a block, with a slot for each set of its columns."""
+
+    slot: int
+    dtype: str
+    placement: Placement
     run: Run
-    start: int
+    views: list[tuple[int, Strided]]
 
 
-class Route(NamedTuple):
-    """What one rank sends in a bucket, or what it gets."""
-
-    parcels: list[tuple[Move, list[Parcel]]]
-    """In the bucket's order: this rank's part of a move, and its parcels, which follow each other in the tensor."""
-    sizes: list[int]
-    """The bytes for each peer. They lie in the buffer in the order of the ranks."""
+class Free(NamedTuple):
+    slots: list[int]
 
 
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+Schedule = list[Round | Derive | Allocate | Free]
 
 
-def is_local(move: Move, ranks: range) -> bool:
+class _End(NamedTuple):
+    """A region that is one run, by its slot."""
+
+    slot: int
+    placement: Placement
+    at: int
+    dtype: str
+    itemsize: int
+
+
+def plan(moves: Iterable[Move], rank: int, world: int) -> tuple[Schedule, dict[int, Data]]:
+    """This rank's schedule, and the data that its slots stand for. All ranks get the same steps, but for `local`."""
+    planner = _Planner(rank, range(world))
+    for derived, parts in itertools.groupby((part for move in moves for part in _by_derived(move)), lambda p: p[0]):
+        made = [planner.slot(derived)] if derived else []
+        planner.schedule += map(Derive, made)
+        for in_columns, alike in itertools.groupby((move for _, move in parts), has_columns):
+            (planner.through_blocks if in_columns else planner.directly)(list(alike))
+        planner.schedule += [Free(made)] if made else []
+    return planner.schedule, {slot: data for data, slot in planner.slots.items()}
+
+
+def is_local(senders: Placement, receivers: Placement, run: Run, ranks: range) -> bool:
     """Whether each rank can itself read all that it must write."""
-    source, target = move.source.placement, move.target.placement
-    if len(ranks) == 1 or source in (target, Placement(ranks)):
+    if len(ranks) == 1 or senders in (receivers, Placement(ranks)):
         return True
-    return len(source.ranks) == 1 and target.share is not None and target.held_by(source.ranks[0], move.run) == move.run
+    if senders.share is not None:  # A short tensor leaves the last ranks without a share.
+        return senders == receivers._replace(ranks=receivers.ranks[: len(senders.ranks)])
+    return len(senders.ranks) == 1 and receivers.share is not None and receivers.held_by(senders.ranks[0], run) == run
 
 
-def workers(hosts: Iterable[Sequence[int]]) -> list[int]:
-    """A few of each host's ranks, to do the I/O for all. They take turns by host, so any first few are spread out."""
-    turns = itertools.zip_longest(*(ranks[:_WORKERS_PER_HOST] for ranks in hosts))
-    return [rank for turn in turns for rank in turn if rank is not None][:_WORKERS]
+class _Planner:
+    def __init__(self, rank: int, ranks: range) -> None:
+        self._rank, self._ranks = rank, ranks
+        self._numbers = itertools.count()
+        self.slots: dict[Data, int] = {}
+        self.schedule: Schedule = []
+
+    def slot(self, data: Data) -> int:
+        if data not in self.slots:
+            self.slots[data] = next(self._numbers)
+        return self.slots[data]
+
+    def directly(self, moves: list[Move]) -> None:
+        copies = (
+            _copy(name, self._end(out_of), self._end(into), out_of.run)
+            for name, source, target, run in moves
+            for into in target.within(run)
+            for out_of in source.within(into.span)
+        )
+        self._round(copies, sum(move.nbytes for move in moves))
+
+    def through_blocks(self, moves: list[Move]) -> None:
+        world = len(self._ranks)
+        blocks = (
+            move._replace(run=run)
+            for move in moves
+            for run in move.run.chunks(BATCH_BYTES // ITEMSIZE[move.source.dtype] * world)
+        )
+        for batch in batches(blocks, lambda block: block.nbytes // world, BATCH_BYTES):
+            filling, emptying, made = [], [], []
+            for name, source, target, run in batch:
+                placement = Placement.even(self._ranks, run.length).shifted(-run.offset)
+                block = Allocate(next(self._numbers), source.dtype, placement, placement.held_by(self._rank, run), [])
+                for region in source.within(run):
+                    filling.append(_copy(name, self._end(region), self._facing(region, block), region.run))
+                for region in target.within(run):
+                    near = self._facing(region, block)
+                    emptying.append(_copy(name, near, self._end(region), region.run if region.columns else region.span))
+                self.schedule.append(block)
+                made += [block.slot, *(slot for slot, _ in block.views)]
+            self._round(filling, 0)
+            self._round(emptying, sum(block.nbytes for block in batch))
+            self.schedule.append(Free(made))
+
+    def _end(self, region: Region) -> _End:
+        data = region.data
+        itemsize = getattr(data, "itemsize", 0)
+        return _End(self.slot(data), region.placement, 0 if region.columns else region.at, data.dtype, itemsize)
+
+    def _facing(self, region: Region, block: Allocate) -> _End:
+        """The block as the other end of a region's copy. For columns, it is a view that counts as the region does."""
+        slot, placement = block.slot, block.placement
+        if region.columns:
+            columns = region.columns._replace(offset=region.at + region.columns.offset)
+            slot, placement = next(self._numbers), placement.picked(columns)
+            block.views.append((slot, columns))
+        return _End(slot, placement, 0, block.dtype, ITEMSIZE[block.dtype])
+
+    def _round(self, copies: Iterable[Copy], nbytes: int) -> None:
+        step = Round([], [], [], nbytes)
+        for copy in copies:
+            if is_local(copy.senders, copy.receivers, copy.run, self._ranks):
+                if (mine := copy.receivers.held_by(self._rank, copy.run)).length:
+                    step.local.append(copy.part(mine))
+            elif copy.receivers.share is None and len(copy.receivers.ranks) > 1:
+                step.to_all.append(copy)  # A copy for each of them would fill the sender's memory.
+            else:
+                step.to_some.append(copy)
+        self.schedule.append(step)
 
 
-def share_out(sizes: Sequence[int], ranks: Sequence[int]) -> list[int]:
-    """A rank for each item, such that each rank has one stretch of items, and about the same number of bytes."""
-    ranks = ranks[: len(sizes)]
-    total = max(1, sum(sizes))
-    bounds = [2 * total * (at + 1) // len(ranks) for at in range(len(ranks) - 1)]
-    middles = (2 * end - size for end, size in zip(itertools.accumulate(sizes), sizes, strict=True))
-    return [ranks[bisect.bisect_right(bounds, middle)] for middle in middles]
+def _copy(name: str, source: _End, target: _End, run: Run) -> Copy:
+    shift, dtype = source.at - target.at, source.dtype
+    narrows = dtype in _WIDE_FLOATS and target.dtype in _WIDE_FLOATS
+    narrows = narrows and ITEMSIZE[target.dtype] == target.itemsize < ITEMSIZE[dtype]
+    receivers = target.placement.shifted(shift) if shift else target.placement
+    sent_as = target.dtype if narrows else dtype
+    return Copy(run, name, source.slot, target.slot, shift, source.placement, receivers, dtype, sent_as)
 
 
-def whole_buckets(moves: Iterable[Move]) -> Iterator[list[Move]]:
-    """Cut moves that go to every rank into buckets, in order."""
-    return batches(_parts(moves), lambda move: aligned(move.wire_bytes), BUCKET_BYTES)
+def has_columns(move: Move) -> bool:
+    return any(region.columns for end in (move.source, move.target) for region in end.regions)
 
 
-def slice_buckets(moves: Iterable[Move]) -> Iterator[list[Move]]:
-    """Cut moves into buckets in which all readers and all writers are busy at once, each going on in its own order."""
-    lanes: dict[tuple[Ranks, Ranks], list[Move]] = defaultdict(list)
-    for move in moves:
-        lanes[move.source.placement.ranks, move.target.placement.ranks].append(move)
-    waiting = deque((first, rest) for rest in map(_parts, lanes.values()) if (first := next(rest, None)))
-    while waiting:
-        bucket: list[Move] = []
-        sent, received = _Load(), _Load()
-        # A part from each lane in turn. Those that found no room go first in the next bucket.
-        open_lanes, waiting = waiting, deque()
-        while open_lanes:
-            part, rest = open_lanes.popleft()
-            out, into = _charges(part.source.placement, part.target.placement, part.run, ITEMSIZE[part.wire_dtype])
-            if bucket and not (sent.has_room(out) and received.has_room(into)):
-                waiting.append((part, rest))
-                continue
-            sent.add(out)
-            received.add(into)
-            bucket.append(part)
-            if following := next(rest, None):
-                open_lanes.append((following, rest))
-        yield bucket
-
-
-def batches(items: Iterable[T], nbytes: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Group items in order, up to `limit` bytes. A larger item is a group of its own."""
-    batch: list[T] = []
-    total = 0
-    for item in items:
-        size = nbytes(item)
-        if batch and total + size > limit:
-            yield batch
-            batch, total = [], 0
-        batch.append(item)
-        total += size
-    if batch:
-        yield batch
-
-
-def route(bucket: Sequence[Move], rank: int, size: int, sending: bool) -> Route:
-    """Every element has one sender and one receiver. A rank's slices for itself are left out, unless they are thin."""
-    sizes = [0] * size
-    found = []
-    for move in bucket:
-        near, far = (move.source, move.target) if sending else (move.target, move.source)
-        mine = near.placement.held_by(rank, move.run)
-        if not mine.length:
-            continue
-        itemsize, is_thin = ITEMSIZE[move.wire_dtype], move.is_thin
-        slices = []
-        for peer, run in far.placement.holders(mine):
-            if peer != rank or is_thin:
-                slices.append((peer, run, sizes[peer]))
-                sizes[peer] += aligned(run.length * itemsize)
-        if slices:
-            found.append((move.part(mine), slices))
-    starts = [0, *itertools.accumulate(sizes)]
-    return Route([(move, [Parcel(run, starts[p] + at) for p, run, at in slices]) for move, slices in found], sizes)
-
-
-def kept(bucket: Sequence[Move], rank: int) -> Iterator[Move]:
-    """The slices that `route` leaves out."""
-    for move in bucket:
-        run = move.target.placement.held_by(rank, move.source.placement.held_by(rank, move.run))
-        if run.length and not move.is_thin:
-            yield move.part(run)
-
-
-def _parts(moves: Iterable[Move]) -> Iterator[Move]:
-    for move in moves:
-        length = max(1, int(BUCKET_BYTES * _PART_OF_BUCKET) // ITEMSIZE[move.wire_dtype])
-        yield from map(move.part, move.run.chunks(length))
-
-
-def _holder_count(placement: Placement, run: Run) -> int:
-    return min(len(placement.ranks), run.length // placement.share + 2) if placement.share else len(placement.ranks)
-
-
-class _Charge(NamedTuple):
-    """At most how many bytes of their buffers a part takes on the ranks at one end."""
-
-    on_each: int
-    by_rank: tuple[tuple[int, int], ...]
-
-
-@functools.lru_cache(4096)  # A model has few distinct shapes.
-def _charges(source: Placement, target: Placement, run: Run, itemsize: int) -> tuple[_Charge, _Charge]:
-    def charge(near: Placement, far: Placement) -> _Charge:
-        def nbytes(held: Run) -> int:
-            return held.length * itemsize + _ALIGNMENT * _holder_count(far, held)
-
-        if near.share and _holder_count(near, run) > _HOLDERS_COUNTED:
-            return _Charge(nbytes(Run(0, near.share)), ())
-        return _Charge(0, tuple((rank, nbytes(held)) for rank, held in near.holders(run)))
-
-    return charge(source, target), charge(target, source)
-
-
-class _Load:
-    """The bytes of a bucket on each rank."""
-
-    def __init__(self) -> None:
-        self._by_rank: dict[int, int] = defaultdict(int)
-        self._on_each = self._most = 0
-
-    def has_room(self, charge: _Charge) -> bool:
-        most = self._most
-        for rank, more in charge.by_rank:
-            most = max(most, self._by_rank[rank] + more)
-        return most + self._on_each + charge.on_each <= BUCKET_BYTES
-
-    def add(self, charge: _Charge) -> None:
-        self._on_each += charge.on_each
-        for rank, more in charge.by_rank:
-            self._by_rank[rank] += more
-            self._most = max(self._most, self._by_rank[rank])
+def _by_derived(move: Move) -> Iterator[tuple[Derived | None, Move]]:
+    """Cut a move so that each part needs at most one derived tensor. Those that need the same one come together."""
+    if not any(isinstance(region.data, Derived) for region in move.source.regions):
+        yield None, move
+        return
+    runs: dict[Derived | None, list[Run]] = {}
+    done = move.run.offset
+    for region in move.source.within(move.run):
+        if isinstance(region.data, Derived):
+            runs.setdefault(None, []).append(Run(done, region.span.offset - done))
+            runs.setdefault(region.data, []).append(region.span)
+            done = region.span.stop
+    runs.setdefault(None, []).append(Run(done, move.run.stop - done))
+    yield from ((derived, move._replace(run=run)) for derived, some in runs.items() for run in some if run.length)

@@ -7,7 +7,7 @@ can start no more reads, so the storage stays busy meanwhile.
 A rank with no core to spare gains nothing from threads while its reads come from the page cache. It reads by itself,
 until a read makes it wait.
 
-Memory is at most `IN_FLIGHT + 2` chunks, and none for reads that land in place.
+Memory is a slot of the pool for each job in flight, and none for reads that go straight to their place.
 """
 
 from __future__ import annotations
@@ -22,14 +22,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import torch
-
 from zeroload.core import dtypes
 from zeroload.core.catalog import Readable, StoredTensor
-from zeroload.core.runs import Run
+from zeroload.core.runs import Run, aligned
 from zeroload.storage import positioned
-from zeroload.transfer import device, staging
-from zeroload.transfer.plan import aligned
+from zeroload.transfer import pool as pools
+from zeroload.transfer.pool import Pool, Slot
 
 # What an object store or an array of disks needs to reach its rate.
 IN_FLIGHT = 16
@@ -46,30 +44,23 @@ class _Read(NamedTuple):
     once: bool
 
 
-class _Slot(NamedTuple):
-    memory: torch.Tensor
-    wait: Callable[[], None]
-    """For the copies out of it."""
-
-
 @dataclass
 class _Job:
     reads: list[_Read] = field(default_factory=list)
     actions: list[Callable[[], object]] = field(default_factory=list)
     nbytes: int = 0
-    memory: torch.Tensor | None = None
+    slot: Slot | None = None
     remote: tuple[Readable, int] | None = None
     """If the reads are neighbours in an object: the object, and the position at which they end."""
     future: Future[None] | None = None
 
 
 class Reader:
-    def __init__(self, devices: list[torch.device], heartbeat: Callable[[], None], ranks: int) -> None:
-        self._devices, self._heartbeat = devices, heartbeat
+    def __init__(self, pool: Pool, heartbeat: Callable[[], None], ranks: int, in_flight: int) -> None:
+        self._pool, self._heartbeat, self._in_flight = pool, heartbeat, in_flight
         self._uses_threads = _has_spare_cores(ranks)
         self._open = _Job()
         self._started: deque[_Job] = deque()
-        self._free: deque[_Slot] = deque()
         self._slots_in_use = 0
         self._threads: ThreadPoolExecutor | None = None
         self._abandoned = False
@@ -94,16 +85,14 @@ class Reader:
         self._job_for(stored, offset, len(into)).reads.append(_Read(stored, offset, into, once))
         self.after(then)
 
-    def read(self, stored: StoredTensor, run: Run, once: bool, then: Callable[[torch.Tensor], None]) -> None:
-        """Give `then` at most a chunk of values in host memory, which is reused once the copies it starts are done."""
-        dtype = dtypes.to_torch(stored.dtype)
-        nbytes = run.length * dtype.itemsize
+    def read(self, stored: StoredTensor, run: Run, once: bool, then: Callable[[Slot, int], None]) -> None:
+        """Read at most a chunk, and tell `then` where it starts. Its slot is reused once `then`'s copies are done."""
+        nbytes = run.length * dtypes.ITEMSIZE[stored.dtype]
         job = self._job_for(stored, run.offset, nbytes)
-        if job.memory is None:
-            job.memory = self._slot()
-        data = job.memory[job.nbytes - aligned(nbytes) :][:nbytes]
-        job.reads.append(_Read(stored, run.offset, device.host_bytes(data), once))
-        self.after(partial(then, data.view(dtype)))
+        job.slot = job.slot or self._slot()
+        start = job.nbytes - aligned(nbytes)
+        job.reads.append(_Read(stored, run.offset, job.slot.bytes[start : start + nbytes], once))
+        self.after(partial(then, job.slot, start))
 
     def after(self, action: Callable[[], object]) -> None:
         """Call `action` when all that was asked before it is done."""
@@ -117,8 +106,8 @@ class Reader:
     def cut(self) -> None:
         """End the job that is being prepared, and start it."""
         job, self._open = self._open, _Job()
-        if job.remote or (self._uses_threads and job.nbytes * _SMALL_SHARE >= staging.CHUNK_BYTES):
-            self._threads = self._threads or ThreadPoolExecutor(IN_FLIGHT, "zeroload-read")
+        if job.remote or (self._uses_threads and job.nbytes * _SMALL_SHARE >= pools.CHUNK_BYTES):
+            self._threads = self._threads or ThreadPoolExecutor(self._in_flight, "zeroload-read")
             job.future = self._threads.submit(self._read, job)
         else:
             self._read(job, in_thread=False)
@@ -132,24 +121,20 @@ class Reader:
             self._finish_oldest()
 
     def _job_for(self, stored: StoredTensor, offset: int, nbytes: int) -> _Job:
-        extents, job = stored.extents(Run(offset, nbytes // dtypes.ITEMSIZE[stored.dtype])) or [], self._open
+        job, extents = self._open, stored.extents(Run(offset, nbytes // dtypes.ITEMSIZE[stored.dtype])) or []
         remote = extents[0][:2] if len(extents) == 1 and getattr(extents[0].file, "is_remote", False) else None
-        if job.reads and (job.remote != remote or job.nbytes + nbytes > staging.CHUNK_BYTES):
+        if job.reads and (job.remote != remote or job.nbytes + nbytes > pools.CHUNK_BYTES):
             self.cut()
             job = self._open
         job.nbytes += aligned(nbytes)
         job.remote = remote and (remote[0], remote[1] + nbytes)
         return job
 
-    def _slot(self) -> torch.Tensor:
-        while self._slots_in_use > IN_FLIGHT:
+    def _slot(self) -> Slot:
+        while self._slots_in_use > self._in_flight:
             self._finish_oldest()
         self._slots_in_use += 1
-        if len(self._free) <= bool(self._devices):  # On a device, the last to be freed is still being copied.
-            return device.host_buffer(staging.CHUNK_BYTES, pinned=bool(self._devices))
-        slot = self._free.popleft()
-        slot.wait()
-        return slot.memory
+        return self._pool.lend()
 
     def _finish_oldest(self) -> None:
         job = self._started.popleft()
@@ -157,8 +142,8 @@ class Reader:
             job.future.result()
         for action in job.actions:
             action()
-        if job.memory is not None:
-            self._free.append(_Slot(job.memory, device.fence(self._devices)))
+        if job.slot:
+            self._pool.give_back(job.slot)
             self._slots_in_use -= 1
 
     def _read(self, job: _Job, in_thread: bool = True) -> None:

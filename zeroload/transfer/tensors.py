@@ -1,116 +1,178 @@
-"""Live tensors: what the ranks hold of each of a model's weights, and where."""
+"""Both ends of every move, in one form: a shape, a type, and regions that say who has which elements, and where.
+
+A file's tensor, a partitioned parameter, a tensor-parallel weight, a cut or a join of other tensors, and the file
+that is being written all differ only in their regions. Every rank has the same regions, whether it holds any or not.
+"""
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from zeroload.core import dtypes
-from zeroload.core.runs import Placement, Run, Strided
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.runs import Placement, Ranks, Run, Strided
+from zeroload.transfer.buffers import Buffer, Piece
+
+if TYPE_CHECKING:
+    import torch
 
 
-class Piece(NamedTuple):
-    """One copy of a tensor: how it is spread over the ranks, and this rank's run of it."""
+class Sink:
+    """Hands each run to a function, as bytes in host memory that are cast to `dtype`: to write it, or to look at it."""
 
+    def __init__(self, dtype: str, take: Callable[[Run, memoryview], None] | None) -> None:
+        """Without `take`, it only lets the executor see whether the cast would overflow."""
+        self.dtype, self.itemsize, self.take = dtype, dtypes.ITEMSIZE[dtype], take
+
+
+class Derived:
+    """`compute` of whole copies of `inputs`, which it may overwrite.
+
+    Every rank makes it when its turn comes, and drops it before the next. So memory is one result and its inputs.
+    """
+
+    def __init__(
+        self,
+        dtype: str,
+        compute: Callable[..., torch.Tensor],
+        inputs: Sequence[Tensor] = (),
+        where: torch.device | str = "cpu",
+    ) -> None:
+        self.dtype, self.compute, self.inputs, self.where = dtype, compute, inputs, where
+
+
+class Elsewhere(StoredTensor):
+    """Stands in for data that only other ranks have."""
+
+    def read(self, offset: int, into: memoryview) -> None:
+        raise LookupError("this rank was asked for a tensor that only others have")
+
+
+Data = StoredTensor | Buffer | Sink | Derived
+
+
+class Region(NamedTuple):
+    """Some elements of a tensor. `placement` and `run` count as `data` does, which need not be as the tensor does."""
+
+    data: Data
     placement: Placement
     run: Run
-    memory: torch.Tensor
-    """The object that the model or optimizer holds. DeepSpeed rebinds its storage, so no view of it is kept."""
-    start: int = 0
-    """Where the run begins in `memory`, flattened."""
-    partition_of: torch.Tensor | None = None
-    """The ZeRO-3 parameter, if this is its partition."""
-    file: str | None = None
-    """The swap file that has the elements in place of `memory`, which then gives only their type."""
+    at: int = 0
+    """Element `i` of the data is element `at + i` of the tensor."""
     columns: Strided | None = None
-    """Where the elements lie in `memory`, if not side by side."""
-    weight: Piece | None = None
-    """Set on a master that is to be read. Where the master no longer rounds to this weight, the weight is read."""
-
-    def locate(self, run: Run) -> Run:
-        """Where a part of the run lies in `memory`."""
-        return Run(self.start + run.offset - self.run.offset, run.length)
-
-    def picked(self, elements: Strided, at: int = 0) -> Piece:
-        """The piece of a tensor that consists of these elements. One run of them may be put `at` another place."""
-        held = elements.inside(self.run)
-        first = self.start + elements.offset - self.run.offset
-        weight = self.weight and self.weight.picked(elements, at)
-        if elements.rows > 1:
-            placement = self.placement._replace(through=elements) if self.placement.share else self.placement
-            return Piece(placement, held, self.memory, columns=elements._replace(offset=first), weight=weight)
-        placement = self.placement.shifted(elements.offset - at)
-        run = Run(at + held.offset, held.length)
-        return Piece(placement, run, self.memory, first + held.offset, file=self.file, weight=weight)
-
-
-class Part(NamedTuple):
-    """The same elements in the unsplit tensor, and in a shard of it."""
-
-    whole: Strided
-    own: Strided
+    """If it is given, element `i` of the data is element `at + columns.position(i)` of the tensor."""
 
     @property
-    def has_columns(self) -> bool:
-        return self.whole.rows > 1 or self.own.rows > 1
+    def span(self) -> Run:
+        """In the tensor, from its first element to its last."""
+        if not self.columns:
+            return Run(self.at + self.run.offset, self.run.length)
+        first, last = self.columns.position(self.run.offset), self.columns.position(self.run.stop - 1)
+        return Run(self.at + first, last + 1 - first)
+
+    def within(self, run: Run) -> Region:
+        """Its part of a run of the tensor."""
+        if self.at:
+            run = Run(run.offset - self.at, run.length)
+        run = self.run.overlap(self.columns.inside(run) if self.columns else run)
+        return self if run is self.run else Region(self.data, self.placement, run, self.at, self.columns)
+
+    def shared_out(self, ranks: Ranks) -> Placement:
+        """A placement that has each element on just one rank that holds it, so that replicas share out the work."""
+        if self.placement != Placement(ranks):
+            return self.placement
+        return Placement.even(ranks, self.run.length).shifted(-self.run.offset)
 
 
-class Shard(NamedTuple):
-    """A parameter or buffer, as the ranks that share it hold it. On other ranks its tensors are empty."""
+class Tensor:
+    """A source's regions hold each element once. A target's may repeat them, since every copy is written.
 
-    tensor: torch.Tensor
-    numel: int
-    parts: tuple[Part, ...] | None
-    """None if it is the whole of the unsplit tensor."""
-    weight: Piece
-    """What forward computes with."""
-    updated: Piece | None
-    """Its piece of what the optimizer updates. Each moment lies in the same way."""
-    has_master: bool
-    """Whether that is a copy, which is written over the weight at every step."""
+    Names that are tied have the very same object.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: str, regions: Sequence[Region]) -> None:
+        self.shape, self.dtype, self.whole = shape, dtype, Run(0, math.prod(shape))
+        self.regions = regions if len(regions) < 2 else sorted(regions, key=lambda region: region.span.offset)
+
+    @staticmethod
+    def of(shape: tuple[int, ...], data: Data, placement: Placement) -> Tensor:
+        return Tensor(shape, data.dtype, [Region(data, placement, Run(0, math.prod(shape)))])
+
+    @staticmethod
+    def in_memory(values: torch.Tensor, placement: Placement) -> Tensor:
+        return Tensor.of(tuple(values.shape), Buffer([Piece(placement, Run(0, values.numel()), values)]), placement)
+
+    @staticmethod
+    def joined(shape: tuple[int, ...], dtype: str, spans: Iterable[tuple[Tensor, Run]]) -> Tensor:
+        """Runs of other tensors, end to end. It costs no memory: each run is moved from where it lies."""
+        regions: list[Region] = []
+        done = 0
+        for tensor, run in spans:
+            for region in tensor.within(run):
+                region = region._replace(at=region.at + done - run.offset)
+                last = regions[-1] if regions else None
+                if last and last.run.stop == region.run.offset and last._replace(run=region.run) == region:
+                    region = regions.pop()._replace(run=Run(last.run.offset, last.run.length + region.run.length))
+                regions.append(region)
+            done += run.length
+        return Tensor(shape, dtype, regions)
 
     @property
-    def master(self) -> Piece | None:
-        return self.updated if self.has_master else None
+    def nbytes(self) -> int:
+        return self.whole.length * dtypes.ITEMSIZE[self.dtype]
+
+    def within(self, run: Run) -> list[Region]:
+        """The regions' parts of a run."""
+        regions = self.regions
+        if len(regions) > 1:
+            starts, reaches = self._bounds
+            regions = regions[bisect.bisect_right(reaches, run.offset) : bisect.bisect_left(starts, run.stop)]
+        return [part for region in regions if (part := region.within(run)).run.length]
+
+    def shared_out(self, ranks: Ranks) -> Placement:
+        """A placement that has each element on just one rank: where it already lies, if one rule says that."""
+        if len(self.regions) != 1 or (region := self.regions[0]).columns:
+            return Placement.even(ranks, self.whole.length)
+        return region.shared_out(ranks).shifted(-region.at)
+
+    def mapped(self, function: Callable[[Region], Region]) -> Tensor:
+        """The same elements, somewhere else or in another type."""
+        regions = [function(region) for region in self.regions]
+        return Tensor(self.shape, regions[0].data.dtype if regions else self.dtype, regions)
+
+    def origins(self) -> set[Data]:
+        """What is read in the end."""
+        found: set[Data] = set()
+        for data in {region.data for region in self.regions}:
+            inputs = data.inputs if isinstance(data, Derived) else ()
+            found.update(*(tensor.origins() for tensor in inputs) if inputs else [[data]])
+        return found
+
+    def outline(self) -> Tensor:
+        """Its description alone, which pickles and holds no memory."""
+        data = Elsewhere(self.shape, self.dtype)
+        return self.mapped(lambda region: Region(data, *region[1:]))
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[list[int], list[int]]:
+        """Where each region starts, and how far those up to it reach."""
+        spans = [region.span for region in self.regions]
+        return [span.offset for span in spans], list(itertools.accumulate((span.stop for span in spans), max))
+
+
+class Move(NamedTuple):
+    """A run of a source, to be put at the same place in a target."""
+
+    name: str
+    source: Tensor
+    target: Tensor
+    run: Run
 
     @property
-    def pieces(self) -> list[Piece]:
-        return [self.weight, self.updated] if self.has_master and self.updated else [self.weight]
-
-
-@dataclass(eq=False, slots=True)
-class LiveTensor:
-    """A tensor of the unsplit model."""
-
-    names: list[str]
-    """Several if it is tied."""
-    shape: tuple[int, ...]
-    shards: list[Shard]
-    """One, unless ranks differ in what they hold of it, or in whom they share it with. Alike on every rank."""
-    tensor: torch.Tensor
-    """This rank's parameter or buffer, or an empty one like it."""
-    synchronized: bool
-    """Whether DeepSpeed keeps the ranks consistent. If not, as for buffers, the first rank's values count."""
-    is_everywhere: bool = True
-    """Whether it is one shard, which all ranks share."""
-
-    @property
-    def dtype(self) -> str:
-        return dtypes.from_torch(self.shards[0].weight.memory.dtype)
-
-    @property
-    def is_parameter(self) -> bool:
-        return isinstance(self.tensor, torch.nn.Parameter)
-
-    @property
-    def sole_shard(self) -> Shard | None:
-        return self.shards[0] if len(self.shards) == 1 and self.shards[0].parts is None else None
-
-    def parts_of(self, shard: Shard) -> tuple[Part, ...]:
-        if shard.parts is not None:
-            return shard.parts
-        whole = Strided.of(Run(0, math.prod(self.shape)))
-        return (Part(whole, whole),) if whole.length else ()
+    def nbytes(self) -> int:
+        return self.run.length * dtypes.ITEMSIZE[self.source.dtype]

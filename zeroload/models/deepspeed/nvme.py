@@ -1,39 +1,25 @@
-"""NVMe offload. A swap file is a flat tensor's bytes, so we read and write its runs in place, and swap nothing.
-
-DeepSpeed uses direct I/O on these files. The kernel writes our pages back before it serves that, and drops them after.
-"""
+"""NVMe offload. A swap file is a flat tensor's bytes, so we read and write its runs in place, and swap nothing."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from zeroload.core.errors import UnsupportedError, ZeroloadError
+from zeroload.core.errors import UnsupportedError
 from zeroload.core.runs import Run
-from zeroload.storage.positioned import read_at, write_at
+from zeroload.storage.positioned import write_at
+from zeroload.transfer.buffers import swap_file
 
 _FILL_ELEMENTS = 1 << 20
 
 
-def read(file: str, position: int, into: memoryview) -> None:
-    with _opened(file, os.O_RDONLY) as descriptor:
-        if not read_at(descriptor, position, into):
-            raise OSError("it is too short")
-
-
-def write(file: str, position: int, data: bytes | memoryview) -> None:
-    with _opened(file, os.O_WRONLY) as descriptor:
-        write_at(descriptor, position, data)
-
-
 def fill(file: str, run: Run, value: torch.Tensor) -> None:
     element = bytes(value.reshape(1).cpu().view(torch.uint8).tolist())
-    for chunk in run.chunks(_FILL_ELEMENTS):
-        write(file, chunk.offset * len(element), element * chunk.length)
+    with swap_file(file, os.O_WRONLY) as descriptor:
+        for chunk in run.chunks(_FILL_ELEMENTS):
+            write_at(descriptor, chunk.offset * len(element), element * chunk.length)
 
 
 def partition_file(parameter: Any) -> str | None:
@@ -68,7 +54,7 @@ class SwappedGroup:
         for key in keys:
             tensor: Any = torch.empty(0, dtype=self._master.dtype)
             tensor.ds_id = f"{key}-{self._master.ds_id}"
-            with _opened(self._path(tensor), os.O_WRONLY | os.O_CREAT) as descriptor:
+            with swap_file(self._path(tensor), os.O_WRONLY | os.O_CREAT) as descriptor:
                 os.ftruncate(descriptor, os.path.getsize(self.master_file))
             added.append(tensor)
         if added:
@@ -91,15 +77,3 @@ def _checked(file: str, numel: int, dtype: torch.dtype) -> str:
             "Nothing was changed. Give each job an nvme_path of its own."
         )
     return file
-
-
-@contextmanager
-def _opened(file: str, flags: int) -> Iterator[int]:
-    try:
-        descriptor = os.open(file, flags, 0o600)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise ZeroloadError(f"Can't use DeepSpeed's NVMe swap file {file}: {error}. Check that disk.") from error

@@ -15,9 +15,8 @@ import torch
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.runs import Placement, Run
 from zeroload.models.deepspeed import nvme
-from zeroload.models.deepspeed.groups import Groups
-from zeroload.models.deepspeed.partitions import is_partitioned, offloaded_states
-from zeroload.transfer.tensors import Piece
+from zeroload.models.deepspeed.partitions import Groups, is_partitioned, offloaded_states
+from zeroload.transfer.buffers import Piece
 
 
 @dataclass(eq=False)

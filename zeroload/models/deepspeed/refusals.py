@@ -1,8 +1,11 @@
-"""Layouts in which we can't tell which elements of the unsplit model a rank holds."""
+"""Where we can't tell which elements a rank holds: in a layout, or a release of DeepSpeed, that we don't know."""
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +13,9 @@ from torch import nn
 
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.models.deepspeed.layouts import Unsplit, class_names, pipeline
+from zeroload.models.deepspeed.optimizers import Buffer
 from zeroload.models.deepspeed.partitions import is_partitioned
+from zeroload.transfer.buffers import Piece
 from zeroload.transfer.memory import why_not_dense
 
 _SPLIT_MODULES = {
@@ -91,3 +96,51 @@ def _tensor_layout(tensor: Any, unsplit: Unsplit) -> str | None:
     if marks.get("allreduce") is False:
         return "experts without the DeepSpeed layer that numbers them"
     return _OTHER_SPLIT if marks.get("tensor_model_parallel") else None
+
+
+_OLDEST, _FIRST_UNTESTED = (0, 16, 9), (0, 20, 5)
+
+
+def _installed() -> str:
+    return getattr(sys.modules.get("deepspeed"), "__version__", "")
+
+
+def _is_untested() -> bool:
+    release = tuple(map(int, re.findall(r"\d+", _installed())[:3]))
+    return bool(release) and not _OLDEST <= release < _FIRST_UNTESTED
+
+
+def _moved(what: object) -> UnsupportedError:
+    oldest, newest = ".".join(map(str, _OLDEST)), ".".join(map(str, (*_FIRST_UNTESTED[:2], _FIRST_UNTESTED[2] - 1)))
+    return UnsupportedError(
+        f"DeepSpeed {_installed()} doesn't keep this model's weights where zeroload looks for them ({what}). Nothing "
+        f"was changed. zeroload is tested with DeepSpeed {oldest} to {newest}: install one, or a newer zeroload."
+    )
+
+
+def check_layout(optimizer: Any, buffers: list[Buffer]) -> None:
+    """On an untested release, DeepSpeed's own views must lie where we think. Values prove nothing: users set them."""
+    for index, buffer in enumerate(buffers) if _is_untested() else ():
+        for parameter, piece in buffer.pieces if not buffer.swapped and not buffer.offloaded else ():
+            if piece.run.length and _own_start(optimizer, index, parameter, piece) not in (None, piece.start):
+                raise _moved("a parameter's place in its master has changed")
+
+
+def _own_start(optimizer: Any, index: int, parameter: Any, piece: Piece) -> int | None:
+    if is_partitioned(parameter):  # A step copies the master over this buffer, of which the partitions are views.
+        view, flat = parameter.ds_tensor, optimizer.fp16_partitioned_groups_flat[index]
+    elif hasattr(parameter, "_hp_mapping") and not getattr(optimizer, "round_robin_gradients", False):
+        view, flat = parameter._hp_mapping.get_hp_fragment(), piece.memory
+    else:
+        return None
+    return None if flat is None or not view.numel() else (view.data_ptr() - flat.data_ptr()) // flat.element_size()
+
+
+@contextmanager
+def reading_internals() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, ImportError, TypeError, ValueError) as error:
+        if not _installed():
+            raise
+        raise _moved(f"{type(error).__name__}: {error}") from error

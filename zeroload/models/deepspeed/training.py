@@ -18,9 +18,9 @@ from zeroload.transfer.memory import as_stored, as_tensor
 
 class LiveTraining:
     def __init__(self, model: LiveModel, world_size: int) -> None:
-        model.require_masters()
-        whole = [engine for engine in model.engines if engines.unwrap(engine)[0] is model.module]
-        if len(whole) != 1 or not model.buffers:
+        model.deepspeed.require_masters()
+        whole = [engine for engine in model.deepspeed.engines if engines.unwrap(engine)[0] is model.module]
+        if len(whole) != 1 or not model.deepspeed.buffers:
             raise ValueError(
                 "Training state belongs to a DeepSpeed engine with an optimizer: pass what deepspeed.initialize "
                 "returned. For the weights alone, use load, and save without resumable=True."
@@ -32,13 +32,15 @@ class LiveTraining:
                 "Call this straight after the engine.step() that advances engine.global_steps."
             )
         inside = set(map(id, model.module.parameters()))
-        if outside := sum(id(parameter) not in inside for buffer in model.buffers for parameter, _ in buffer.pieces):
+        if outside := sum(
+            id(parameter) not in inside for buffer in model.deepspeed.buffers for parameter, _ in buffer.pieces
+        ):
             raise UnsupportedError(
                 f"The optimizer has {outside} parameters that are not in the engine's module, so they have no names. "
                 "Make them part of the module."
             )
-        self.forms = optimizer_state.forms_of(model.buffers)
-        self.kind = self.forms[model.buffers[0]].kind
+        self.forms = optimizer_state.forms_of(model.deepspeed.buffers)
+        self.kind = self.forms[model.deepspeed.buffers[0]].kind
         self._inner = getattr(self.engine.optimizer, "optimizer", self.engine.optimizer)
 
     def groups(self) -> list[dict[str, Any]]:

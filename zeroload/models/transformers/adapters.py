@@ -15,13 +15,13 @@ from zeroload.core.patching import replaced
 from zeroload.core.runs import Placement
 from zeroload.models import wrappers
 from zeroload.models.deepspeed.partitions import is_partitioned
-from zeroload.models.hooks.standins import Computed
+from zeroload.models.hooks import computed
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapter_configs
 from zeroload.models.transformers.models import is_transformers, read_files
 from zeroload.models.transformers.tracing import Traced
-from zeroload.transfer.ends import Source
-from zeroload.transfer.mover import Mover
+from zeroload.transfer.execute import Executor
+from zeroload.transfer.tensors import Elsewhere, Tensor
 
 _FILE_PREFIX = "base_model.model."
 # A key in a config's `auto_mapping`, the one place where PEFT keeps what it doesn't know. So a model that PEFT has
@@ -170,12 +170,12 @@ def beyond_adapter(model: LiveModel, adapter: str, resumable: bool) -> dict[str,
     return found
 
 
-def adapter_state(model: LiveModel, mover: Mover, state: Mapping[str, Any], adapter: str) -> dict[str, Source]:
+def adapter_state(model: LiveModel, executor: Executor, state: Mapping[str, Any], adapter: str) -> dict[str, Tensor]:
     """Collective. What PEFT would write for the adapter, from the model's state dict of sources."""
-    pick = functools.partial(_picked, model, state, adapter, mover.everyone)
+    pick = functools.partial(_picked, model, state, adapter, executor.everyone)
     # To see whether embeddings were resized, PEFT may ask the Hub, which one rank does for all.
-    with_embeddings = mover.group.rank == 0 and len(pick("auto")) > len(pick(False))
-    picked = pick(mover.group.share("choosing the adapter's tensors", with_embeddings))
+    with_embeddings = executor.group.rank == 0 and len(pick("auto")) > len(pick(False))
+    picked = pick(executor.group.share("choosing the adapter's tensors", with_embeddings))
     # PEFT's loader knows no aliases, so each name is written out.
     firsts = {id(source): name for name, source in picked.items()}
     return {name: source if firsts[id(source)] == name else copy.copy(source) for name, source in picked.items()}
@@ -185,7 +185,9 @@ def file_names(model: LiveModel, adapter: str, with_embeddings: bool) -> dict[st
     """The model's name for each name in the adapter's file. It is empty where the file holds something computed."""
     if encodes_prompt(configs(model.module)[adapter]):
         return {"prompt_embeddings": ""}
-    state = {name: Source(t.shape, t.dtype, Placement.on(0)) for name, t in model.by_name.items()}
+    state = {
+        name: Tensor.of(t.shape, Elsewhere(t.shape, t.dtype), Placement.on(0)) for name, t in model.by_name.items()
+    }
     names = {id(source): name for name, source in state.items()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They are about saving.
@@ -195,7 +197,7 @@ def file_names(model: LiveModel, adapter: str, with_embeddings: bool) -> dict[st
 
 def _picked(
     model: LiveModel, state: Mapping[str, Any], adapter: str, everyone: Placement, embeddings: bool | Literal["auto"]
-) -> dict[str, Source]:
+) -> dict[str, Tensor]:
     from peft import get_peft_model_state_dict
 
     module, config = model.module, configs(model.module)[adapter]
@@ -204,21 +206,21 @@ def _picked(
             f"The file of this {config.peft_type.value} adapter holds the output of its encoder, which zeroload can't "
             "compute. Call the model's own save_pretrained on every rank, inside deepspeed.zero.GatheredParameters."
         )
-    traced = {name: Traced(value, everyone) for name, value in state.items() if isinstance(value, Source)}
+    traced = {name: Traced(value, everyone) for name, value in state.items() if isinstance(value, Tensor)}
     # In training mode PEFT would look up every row of a prompt's table, with a forward pass.
     inference = replaced(config, "inference_mode", config.inference_mode or config.is_prompt_learning)
     with inference, wrappers.removed(model.modules.values()):
         picked = get_peft_model_state_dict(module, traced, adapter, save_embedding_layers=embeddings)
     own = {id(model.by_name[name].tensor): value.source for name, value in traced.items() if name in model.by_name}
 
-    def source(name: str, value: Any) -> Source:
+    def source(name: str, value: Any) -> Tensor:
         if isinstance(value, Traced):
             return value.source
         if id(value) not in own and is_partitioned(value):
             raise UnsupportedError(
                 f"PEFT takes {name} from outside the model's state dict, where zeroload can't see it."
             )
-        return own.get(id(value)) or Computed(value)
+        return own.get(id(value)) or computed(value)
 
     prefix = _FILE_PREFIX if is_transformers(module) else ""
     return {prefix + name: source(name, value) for name, value in picked.items()}

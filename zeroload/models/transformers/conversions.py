@@ -18,11 +18,11 @@ from zeroload.core import dtypes
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
 from zeroload.core.names import Selection
 from zeroload.core.runs import Placement
+from zeroload.models.tensors import LiveTensor
 from zeroload.models.transformers.models import is_transformers
 from zeroload.models.transformers.tracing import Traced
 from zeroload.storage.folder import ENTRY_POINTS
-from zeroload.transfer.ends import Source
-from zeroload.transfer.tensors import LiveTensor
+from zeroload.transfer.tensors import Tensor
 
 
 class Routed(NamedTuple):
@@ -113,7 +113,7 @@ class Conversions:
             return {}  # Nothing could show that these names are not the model's own.
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         prefix, routes = self._model.base_model_prefix, {}
-        for name in sorted((n for n, value in values.items() if isinstance(value, Source)), key=core.dot_natural_key):
+        for name in sorted((n for n, value in values.items() if isinstance(value, Tensor)), key=core.dot_natural_key):
             new, pattern = core.rename_source_key(name, renamings, converters)
             if new != name or pattern:
                 new, _ = core.rename_source_key(new, [], [], prefix, self._tensors)
@@ -180,7 +180,7 @@ def revert(model: Any, state: dict[str, Any], everyone: Placement) -> dict[str, 
         return state
     from transformers.core_model_loading import revert_weight_conversion
 
-    sources = {name: value for name, value in state.items() if isinstance(value, Source)}
+    sources = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     traced = {name: Traced(source, everyone) for name, source in sources.items()}
     try:
         stored = revert_weight_conversion(_WithTrueShapes(model, sources), traced)
@@ -193,5 +193,5 @@ def revert(model: Any, state: dict[str, Any], everyone: Placement) -> dict[str, 
     return result | {name: value for name, value in state.items() if name not in sources}
 
 
-def _source(value: Any) -> Source:
+def _source(value: Any) -> Tensor:
     return (value[0] if isinstance(value, list) else value).source

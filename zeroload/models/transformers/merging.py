@@ -17,8 +17,7 @@ from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.runs import Placement
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapters as peft_models
-from zeroload.transfer.derived import Calculated
-from zeroload.transfer.ends import Source
+from zeroload.transfer.tensors import Derived, Tensor
 
 _BLOCK_ELEMENTS = 1 << 20
 _WAY_OUT = "Save the adapter without merge_lora, and merge it with PEFT in a process that has the whole model."
@@ -83,8 +82,8 @@ def _merge(state: dict[str, Any], prefix: str, layer: Any, adapter: str, calcula
 
 
 def _calculated(
-    dtype: str | None, everyone: Placement, where: torch.device, function: Any, base: Source, *parts: Source
-) -> Source:
+    dtype: str | None, everyone: Placement, where: torch.device, function: Any, base: Tensor, *parts: Tensor
+) -> Tensor:
     # For another type it stays in full precision, and is rounded only once, as it is written.
     result = base.dtype if dtype in (None, base.dtype) or base.dtype == "float64" else "float32"
 
@@ -93,7 +92,7 @@ def _calculated(
         with torch.autocast(where.type, enabled=False):
             return function(values.to(dtypes.to_torch(result)), *(part.to(exact) for part in rest))
 
-    return Calculated(base.shape, result, everyone, calculate, [base, *parts], where)
+    return Tensor.of(base.shape, Derived(result, calculate, [base, *parts], where), everyone)
 
 
 def _weight(

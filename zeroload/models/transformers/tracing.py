@@ -1,13 +1,12 @@
 """Run another library's tensor code on sources without reading them, and learn what it would give.
 
-Reshapes, slices and concatenations become rearranged runs. Any other operation is noted, to be calculated on whole
+Reshapes, slices and concatenations become runs of their inputs. Any other operation is noted, to be computed on whole
 tensors when its result is needed. Code that looks at values or changes them in place is refused.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from zeroload.core import dtypes
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.runs import Placement, Run
-from zeroload.transfer import device
-from zeroload.transfer.derived import Calculated, Rearranged, Span, spans_of
-from zeroload.transfer.ends import Source
+from zeroload.transfer.tensors import Derived, Tensor
 
 _SAME_ORDER = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "clone", "contiguous", "alias", "detach"}
 _CUTS = {"split", "split_with_sizes", "chunk", "unbind", "slice", "select", "narrow"}
@@ -29,13 +26,13 @@ _MOST_RUNS = 2048
 
 
 class Traced(torch.Tensor):
-    source: Source
+    source: Tensor
     _everyone: Placement
 
     @staticmethod
-    def __new__(cls, source: Source, everyone: Placement) -> Traced:
+    def __new__(cls, source: Tensor, everyone: Placement) -> Traced:
         self = torch.Tensor._make_wrapper_subclass(
-            cls, source.shape, dtype=dtypes.to_torch(source.dtype), device=device.CPU
+            cls, source.shape, dtype=dtypes.to_torch(source.dtype), device=torch.device("cpu")
         )
         self.source, self._everyone = source, everyone
         return self
@@ -59,13 +56,11 @@ class Traced(torch.Tensor):
         traced = []
         for index, result in enumerate(results):
             shape, dtype = tuple(result.shape), dtypes.from_torch(result.dtype)
-            spans = _rearrange(name, args, kwargs, result)
-            if spans is None:
-                source: Source = _calculated(func, (args, kwargs), index, shape, dtype, everyone)
-            elif len(spans) == 1 and spans[0].source.shape == shape:
-                source = spans[0].source
+            if (spans := _rearrange(name, args, kwargs, result)) is None:
+                source = Tensor.of(shape, _derived(func, (args, kwargs), index, dtype), everyone)
             else:
-                source = Rearranged(shape, dtype, spans, everyone)
+                source, first = Tensor.joined(shape, dtype, spans), spans[0][0]
+                source = first if (first.shape, first.regions) == (shape, source.regions) else source  # Ties stay ties.
             traced.append(Traced(source, everyone))
         return tree_unflatten(traced, structure)
 
@@ -75,24 +70,24 @@ def _on_meta(value: Any) -> Any:
     return torch.empty(value.shape, dtype=value.dtype, device=meta) if isinstance(value, torch.Tensor) else meta
 
 
-def _rearrange(name: str, args: Any, kwargs: Any, result: torch.Tensor) -> list[Span] | None:
+def _rearrange(name: str, args: Any, kwargs: Any, result: torch.Tensor) -> list[tuple[Tensor, Run]] | None:
     """The runs that make up one result, or None if it takes more than that. `result` is on the meta device."""
     given = args[0] if name in _JOINS else args[:1]
     if not result.numel() or not all(isinstance(t, Traced) and t.dtype == result.dtype for t in given):
         return None
     if name in _SAME_ORDER:
-        return list(spans_of(given[0].source, given[0].source.whole))
+        return [(given[0].source, given[0].source.whole)]
     if name in _CUTS:
         return _cut(given[0].source, result)
     if name in _JOINS:
         outer = math.prod(result.shape[: args[1] if len(args) > 1 else kwargs.get("dim", 0)])
         if outer <= _MOST_RUNS:
             blocks = [(t.source, t.numel() // outer) for t in given if t.numel()]
-            return _joined((source, Run(at * size, size)) for at in range(outer) for source, size in blocks)
+            return [(source, Run(at * size, size)) for at in range(outer) for source, size in blocks]
     return None
 
 
-def _cut(source: Source, view: torch.Tensor) -> list[Span] | None:
+def _cut(source: Tensor, view: torch.Tensor) -> list[tuple[Tensor, Run]] | None:
     """A view's strides and offset say which runs of its base it shows."""
     length, dims = 1, [(size, stride) for size, stride in zip(view.shape, view.stride(), strict=True) if size > 1]
     while dims and dims[-1][1] == length:
@@ -102,22 +97,10 @@ def _cut(source: Source, view: torch.Tensor) -> list[Span] | None:
     offsets = [int(view.storage_offset())]
     for size, stride in dims:
         offsets = [offset + index * stride for offset in offsets for index in range(size)]
-    return _joined((source, Run(offset, length)) for offset in offsets)
+    return [(source, Run(offset, length)) for offset in offsets]
 
 
-def _joined(runs: Iterable[tuple[Source, Run]]) -> list[Span]:
-    spans: list[Span] = []
-    for source, run in (span for each in runs for span in spans_of(*each)):
-        if spans and spans[-1].source is source and spans[-1].run.stop == run.offset:
-            last = spans.pop().run
-            run = Run(last.offset, last.length + run.length)
-        spans.append(Span(source, run))
-    return spans
-
-
-def _calculated(
-    func: Any, arguments: Any, index: int, shape: tuple[int, ...], dtype: str, everyone: Placement
-) -> Source:
+def _derived(func: Any, arguments: Any, index: int, dtype: str) -> Derived:
     leaves, structure = tree_flatten(arguments)
 
     def function(*tensors: torch.Tensor) -> torch.Tensor:
@@ -125,5 +108,4 @@ def _calculated(
         args, kwargs = tree_unflatten([next(given) if isinstance(leaf, Traced) else leaf for leaf in leaves], structure)
         return tree_flatten(func(*args, **kwargs))[0][index]
 
-    inputs: Sequence[Source] = [leaf.source for leaf in leaves if isinstance(leaf, Traced)]
-    return Calculated(shape, dtype, everyone, function, inputs)
+    return Derived(dtype, function, [leaf.source for leaf in leaves if isinstance(leaf, Traced)])

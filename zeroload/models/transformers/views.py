@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from zeroload.core.catalog import Catalog
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
 from zeroload.core.names import Selection, rekeyed, resolve_prefixes
 from zeroload.formats.nested import is_extra_state
@@ -14,38 +15,37 @@ from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapter_configs, conversions, merging, models
 from zeroload.models.transformers import adapters as peft_models
 from zeroload.storage.folder import format_of
-from zeroload.transfer.ends import Source
-from zeroload.transfer.mover import Mover
-
-if TYPE_CHECKING:
-    from zeroload.ops.sources.opening import Opened
+from zeroload.transfer.execute import Executor
+from zeroload.transfer.tensors import Tensor
 
 
-class Inbound:
+class IncomingView:
     """Gives the sources of one load the model's names. `rules` are those of a running `from_pretrained`."""
 
-    def __init__(self, model: LiveModel, mover: Mover, adapter: str | None = None, rules: list[Any] | None = None):
-        self._model, self._group = model, mover.group
+    def __init__(
+        self, model: LiveModel, executor: Executor, adapter: str | None = None, rules: list[Any] | None = None
+    ):
+        self._model, self._group = model, executor.group
         self._adapters = peft_models.chosen(model.module, adapter) if rules is None else []
         self.base = peft_models.base_of(model.module)
         self._base_names = peft_models.base_names(model, self._adapters) if self._adapters else {}
         originals = {name: model.by_name[now[0]] for name, now in self._base_names.items() if now[0] in model.by_name}
-        self._conversions = conversions.Conversions(self.base, originals or model.by_name, mover.everyone, rules)
+        self._conversions = conversions.Conversions(self.base, originals or model.by_name, executor.everyone, rules)
         self._given: set[str] = set()
         # The base's weights and their copies, by the kind of source that gives them last.
         self._from_base: set[str] = set()
         self._from_adapter: set[str] = set()
         self._has_adapter = self._has_base = False
 
-    def apply(self, source: Opened, selection: Selection) -> dict[str, Any]:
-        """Collective. The source's own `values`, if the model's library has nothing to say about them."""
+    def apply(self, values: dict[str, Any], source: Catalog[Tensor], selection: Selection) -> dict[str, Any]:
+        """Collective. `values` are the source's, and come back as they are if the library has no other names."""
         if not self._adapters and not models.is_transformers(self.base):
-            return source.values
-        bare = _resolved(source.values, self._model.by_name, "")
+            return values
+        bare = _resolved(values, self._model.by_name, "")
         if self._adapters:
             return self._into_peft(bare, source, selection)
         converted = self._conversions.apply(bare, source.label, selection)
-        return source.values if converted is bare else converted
+        return values if converted is bare else converted
 
     def idle(self, names: Collection[str]) -> set[str]:
         """The model's names that this load is not about: a PEFT model takes its base, an adapter, or both."""
@@ -76,7 +76,7 @@ class Inbound:
                 if not self._from_adapter.isdisjoint(tensor.names):
                     vars(tensor.tensor)[peft_models.FROM_ADAPTER] = True
 
-    def _into_peft(self, values: dict[str, Any], source: Opened, selection: Selection) -> dict[str, Any]:
+    def _into_peft(self, values: dict[str, Any], source: Catalog[Tensor], selection: Selection) -> dict[str, Any]:
         model, base_names = self._model, self._base_names
         originals = {now[0] for now in base_names.values()}
         in_file = {peft_models.name_in_file(model, name, self._adapters[0]): name for name in originals}
@@ -121,7 +121,7 @@ class Inbound:
 
         return [original, *(own for own in copies if not is_learned(own))]
 
-    def _check_configs(self, source: Opened, is_file: bool) -> None:
+    def _check_configs(self, source: Catalog[Tensor], is_file: bool) -> None:
         """Collective. Under the model's own names, a folder's config is the default adapter's, as PEFT saves it."""
         model, live = self._model, peft_models.configs(self._model.module)
         beside = peft_models.only(self._adapters) if is_file else "default" if len(live) > 1 else next(iter(live))
@@ -154,34 +154,39 @@ def _written_out(state: dict[str, Any], tied_again: set[str]) -> dict[str, Any]:
     return {name: copy.copy(value) if name in repeated else value for name, value in state.items()}
 
 
-class Outbound:
+class OutgoingView:
     """What an export shows of a model: a PEFT model's adapter or merged weights, and for a file, the stored names."""
 
-    def __init__(self, model: LiveModel, mover: Mover, adapter: str | None, merge_lora: bool) -> None:
-        self._model, self._mover, self._merge_lora = model, mover, merge_lora
+    def __init__(
+        self,
+        model: LiveModel,
+        executor: Executor,
+        adapter: str | None,
+        merge_lora: bool,
+        destination: Path | None = None,
+        renamed: bool = False,
+        resumable: bool = False,
+    ) -> None:
+        """With a `destination`, it shows what the library would save there."""
+        if resumable and merge_lora:
+            raise ValueError("Training can't go on from merged weights: leave out merge_lora or resumable.")
+        self._model, self._executor, self._merge_lora, self._resumable = model, executor, merge_lora, resumable
         self._adapters = peft_models.chosen(model.module, adapter)
         self._base = peft_models.base_of(model.module)
-        self._to_file = self._is_folder = self._as_stored = self._resumable = self._untied = False
-        self._beyond: set[str] = set()
-        self.adapter: str | None = None
-        """The adapter, if nothing else is shown."""
-
-    def to_file(self, destination: Path, renamed: bool, resumable: bool) -> None:
-        """Show what the library would save there."""
-        if resumable and self._merge_lora:
-            raise ValueError("Training can't go on from merged weights: leave out merge_lora or resumable.")
-        self._is_folder = format_of(destination) is None
+        self._to_file = destination is not None
+        self._is_folder = destination is not None and format_of(destination) is None
         # One file is for `load_state_dict`, and a `rename` is written in terms of the model's names.
-        self._to_file, self._as_stored, self._resumable = True, self._is_folder and not renamed, resumable
-        if self._adapters and not self._merge_lora:
-            self.adapter = peft_models.only(self._adapters)
+        self._as_stored, self._untied = self._is_folder and not renamed, False
+        self._beyond: set[str] = set()
+        self.adapter = peft_models.only(self._adapters) if self._to_file and self._adapters and not merge_lora else None
+        """The adapter, if nothing else is shown."""
 
     def state(self, state: dict[str, Any], dtype: str | None) -> dict[str, Any]:
         """Collective. From the model's state dict of sources, the one that filters apply to."""
         if self.adapter:
             return self._with_the_rest(self.adapter, state)
         if self._merge_lora:
-            state = merging.merged_state(self._model, state, self._adapters, dtype, self._mover.everyone)
+            state = merging.merged_state(self._model, state, self._adapters, dtype, self._executor.everyone)
             self._untied = self._breaks_ties(state)
         return state
 
@@ -197,7 +202,7 @@ class Outbound:
             own = _written_out(own, models.tied_again(self._base, own))
         parts = [{name: own[name] for name in own if (name in aliases) is tied} for tied in (False, True)]
         if self._as_stored:
-            parts = [part and conversions.revert(self._base, part, self._mover.everyone) for part in parts]
+            parts = [part and conversions.revert(self._base, part, self._executor.everyone) for part in parts]
         return parts[0] | parts[1]
 
     def side_files(self, dtype: str | None) -> dict[str, bytes]:
@@ -206,7 +211,7 @@ class Outbound:
         return models.side_files(self._base, dtype, self._untied)
 
     def _with_the_rest(self, adapter: str, state: dict[str, Any]) -> dict[str, Any]:
-        picked = peft_models.adapter_state(self._model, self._mover, state, adapter)
+        picked = peft_models.adapter_state(self._model, self._executor, state, adapter)
         written = set(map(id, picked.values()))
         rest = peft_models.beyond_adapter(self._model, adapter, self._resumable)
         beyond = {new: state[name] for name, new in rest.items() if name in state and id(state[name]) not in written}
@@ -215,7 +220,7 @@ class Outbound:
 
     def _breaks_ties(self, state: dict[str, Any]) -> bool:
         """An adapter on one side of a tie leaves two weights, which a config that ties them would make one again."""
-        aliases = [name for name in models.tie_aliases(self._base, state) if isinstance(state.get(name), Source)]
+        aliases = [name for name in models.tie_aliases(self._base, state) if isinstance(state.get(name), Tensor)]
         apart = [name for name in aliases if sum(value is state[name] for value in state.values()) == 1]
         if self._to_file and apart and (len(apart) < len(aliases) or self._base.config.is_encoder_decoder):
             raise UnsupportedError(

@@ -20,7 +20,8 @@ from zeroload.core.errors import RankError, shorten
 from zeroload.core.runs import Run
 from zeroload.core.training import Training
 from zeroload.ranks.group import RankGroup, digest, name_ranks, ranks_by_value
-from zeroload.transfer.memory import MemoryTensor, flat_values
+from zeroload.transfer.buffers import flat_values
+from zeroload.transfer.memory import MemoryTensor
 
 _CHUNK_BYTES = 4 << 20
 _ROW_BYTES = 8 << 10

@@ -11,7 +11,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.model import LiveModel
 from zeroload.models.state import ModelState
 from zeroload.models.transformers import adapters
-from zeroload.models.transformers.adapter_configs import Settings, settings_of
+from zeroload.models.transformers.adapter_configs import settings_of
 from zeroload.ops.call import Call
 from zeroload.ops.open import Checkpoint
 from zeroload.ops.sources import downloads, fingerprints, headers
@@ -36,32 +36,12 @@ from zeroload.ranks import background
 from zeroload.ranks.group import name_ranks
 from zeroload.storage import local
 from zeroload.storage.folder import ALL_POINTS, TRAINER_STATE_NAME
-from zeroload.transfer import choosing, plan
-from zeroload.transfer.ends import Memory, Source, Stored
+from zeroload.transfer import buckets
 from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor
+from zeroload.transfer.tensors import Tensor
 
 # More kinds of finding. A name is a path that is absent, and may be a Hub id.
 _MODEL, _NONE, _EMPTY, _NAME = "model", "none", "empty", "name"
-
-
-@dataclass
-class Opened:
-    """One source, alike on every rank."""
-
-    label: str
-    values: dict[str, Any]
-    """A `Source` for each tensor, one for all the names of a tie; plain data for extra state."""
-    unreadable: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    versions: dict[str, int] = field(default_factory=dict)
-    unhooked: set[str] = field(default_factory=set)
-    training: Training[Source] | None = None
-    """Only where it was asked for."""
-    exchanged_because: str | None = None
-    config_dirs: list[Path] = field(default_factory=list)
-    """The folders with its configs, on the ranks that read it."""
-    adapter_configs: dict[str, Settings] = field(default_factory=dict)
-    """By name, if it is a live PEFT model."""
 
 
 class _Wanted(NamedTuple):
@@ -72,7 +52,10 @@ class _Wanted(NamedTuple):
     """How messages and meetings name this source."""
 
 
-def open_sources(call: Call, source: object, key: str | None, tag: str | None, training: bool = False) -> list[Opened]:
+def open_sources(
+    call: Call, source: object, key: str | None = None, tag: str | None = None, training: bool = False
+) -> list[Catalog[Tensor]]:
+    """Collective. Each is alike on every rank, and has its extra state as the model takes it."""
     parts = list(source) if isinstance(source, list | tuple) else [source]
     if not parts:
         raise ValueError("source is an empty list")
@@ -82,7 +65,7 @@ def open_sources(call: Call, source: object, key: str | None, tag: str | None, t
     ]
 
 
-def _open(call: Call, source: Any, wanted: _Wanted) -> Opened:
+def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
     group, step = call.group, wanted.step
     if isinstance(source, str | os.PathLike):
         background.wait_for_pending_save(source)
@@ -115,7 +98,7 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Opened:
         if ABSENT in found:
             raise group.share(f"missing {step}", problem, found[ABSENT][0])
         if _EMPTY in found:
-            return Opened("the mapping", {})
+            return Catalog("the mapping")
         raise ValueError("source is None on every rank; at least one must have the weights")
 
     if not outcome.is_one:
@@ -124,21 +107,22 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Opened:
     without = [rank for rank in group.ranks if rank not in having]
     if not without and call.method != "exchange" and not outcome.advice:
         assert catalog
-        return _describe(call, catalog, training, lambda stored: _readable(stored, call.mover.everyone))
+        return _placed(call, catalog, training, lambda _: call.executor.everyone)
     if problem and call.method == "direct":
         raise CheckpointError(f"{problem} method='direct' needs it on every rank; 'auto' has others send it.")
-    readers = plan.workers([rank for rank in ranks if rank in having] for ranks in group.hosts())
+    readers = buckets.workers([rank for rank in ranks if rank in having] for ranks in group.hosts())
     own = None
     if catalog and (group.rank in readers or not without):
-        places = _share_out(catalog, training, readers)
-        own = _describe(call, catalog, training, lambda stored: _readable(stored, places[stored]))
+        own = _placed(call, catalog, training, _share_out(catalog, training, readers).__getitem__)
     if own and not without:
-        return replace(own, exchanged_because=outcome.advice or "as asked")
-    outline = replace(_mapped(own, _outline), config_dirs=[]) if own and group.rank == readers[0] else None
+        call.note_exchange(outcome.advice or "as asked")
+        return own
+    outline = None
+    if own and group.rank == readers[0]:
+        outline = replace(own.mapped(Tensor.outline, own.training and own.training()), config_dirs=[])
     outline = group.share(f"describing {step}", outline, readers[0])
-    opened = own or outline
-    opened.exchanged_because = f"{name_ranks(without)} did not have {opened.label}"
-    return opened
+    call.note_exchange(f"{name_ranks(without)} did not have {outline.label}")
+    return own or outline
 
 
 def _is_bare(path: Path | None) -> bool:
@@ -147,7 +131,7 @@ def _is_bare(path: Path | None) -> bool:
     return TRAINER_STATE_NAME in names and not has_weights
 
 
-def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Opened:
+def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Catalog[Tensor]:
     own = None
     if call.group.rank == tag.describer:
         catalog = tag.read(wanted.key)
@@ -156,13 +140,12 @@ def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Opened:
                 f"{catalog.label} is spread over hosts, so method='direct' can't read it. Use 'auto'."
             )
         training = catalog.training() if wanted.training and catalog.training else None
-        own = _describe(call, catalog, training, tag.locate)
+        own = catalog.mapped(tag.locate, training)
     tag.answer()
-    outline = own and replace(_mapped(own, _outline), config_dirs=[])
-    outline = call.group.share(f"describing {wanted.step}", outline, tag.describer)
-    opened = _mapped(own or outline, tag.readable)
-    opened.exchanged_because = f"the files of {opened.label} are spread over hosts"
-    return opened
+    located = call.group.share(f"describing {wanted.step}", own and replace(own, config_dirs=[]), tag.describer)
+    located = own or located
+    call.note_exchange(f"the files of {located.label} are spread over hosts")
+    return _thawed(located.mapped(tag.readable, located.training and located.training()))
 
 
 def _look(call: Call, source: object, wanted: _Wanted) -> tuple[Finding, Path | None]:
@@ -202,7 +185,7 @@ def _read(call: Call, path: Path | None, wanted: _Wanted) -> Finding:
 def _found(call: Call, catalog: Catalog, training: Training[StoredTensor] | None) -> Finding:
     advice = None
     if catalog.files and call.method == "auto":
-        advice = choosing.why_exchange(
+        advice = buckets.why_exchange(
             call.group.size,
             len(catalog.tensors),
             (stored.nbytes for stored in catalog.tensors.values()),
@@ -213,26 +196,18 @@ def _found(call: Call, catalog: Catalog, training: Training[StoredTensor] | None
     return Finding(CONTENTS, catalog, training, advice=advice)
 
 
-def _open_model(call: Call, source: Any) -> Opened:
+def _open_model(call: Call, source: Any) -> Catalog[Tensor]:
     model = LiveModel(source, call.group.process_group, need_masters=False)
-    call.mover.watch(model.memories())
-    export = ModelState(model, call.mover, keep_computed=True)
-    values = {name: tensor.source for tensor in export.tensors for name in tensor.names}
-    values.update({name: plain.thaw(value, as_tensor) for name, value in export.extra_state.items()})
-    label = f"the source model ({type(model.module).__name__})"
-    configs: dict[str, Settings] = {name: settings_of(one) for name, one in adapters.configs(model.module).items()}
-    return Opened(label, values | export.not_plain, versions=export.versions, adapter_configs=configs)
-
-
-def _outline(source: Source) -> Source:
-    return source.outline()
-
-
-def _mapped(opened: Opened, function: Callable[[Source], Source]) -> Opened:
-    """With each tensor replaced. Ties stay ties."""
-    once = functools.cache(function)
-    values = {name: once(value) if isinstance(value, Source) else value for name, value in opened.values.items()}
-    return replace(opened, values=values, training=opened.training and opened.training.mapped(once))
+    call.executor.watch(model.memories())
+    state = ModelState(model, call.executor, keep_computed=True)
+    catalog = Catalog(
+        f"the source model ({type(model.module).__name__})",
+        {name: tensor.source for tensor in state.tensors for name in tensor.names},
+        state.extra_state,
+        versions=state.versions,
+        adapter_configs={name: settings_of(config) for name, config in adapters.configs(model.module).items()},
+    )
+    return replace(catalog, extra_state=_thawed(catalog).extra_state | state.not_plain)
 
 
 def _share_out(
@@ -242,29 +217,24 @@ def _share_out(
     places: dict[StoredTensor, Placement] = {}
     for named in (catalog.tensors, *(training.tensors.values() if training else ())):
         tensors = list(dict.fromkeys(named.values()))
-        ranks = plan.share_out([stored.nbytes for stored in tensors], readers)
+        ranks = buckets.share_out([stored.nbytes for stored in tensors], readers)
         places.update(zip(tensors, map(Placement.on, ranks), strict=True))
     return places
 
 
-def _readable(stored: StoredTensor, placement: Placement) -> Source:
-    return Memory.of(stored.tensor, placement) if isinstance(stored, MemoryTensor) else Stored(stored, placement)
+def _placed(
+    call: Call, catalog: Catalog, training: Training[StoredTensor] | None, place: Callable[[StoredTensor], Placement]
+) -> Catalog[Tensor]:
+    """`place` says which ranks are to read each tensor."""
+
+    def placed(stored: StoredTensor) -> Tensor:
+        if isinstance(stored, MemoryTensor):
+            return Tensor.in_memory(stored.tensor, place(stored))
+        return Tensor.of(stored.shape, stored, place(stored))
+
+    call.executor.watch(stored.tensor for stored in catalog.tensors.values() if isinstance(stored, MemoryTensor))
+    return _thawed(catalog.mapped(placed, training))
 
 
-def _describe(
-    call: Call, catalog: Catalog, training: Training[StoredTensor] | None, source: Callable[[StoredTensor], Source]
-) -> Opened:
-    call.mover.watch(stored.tensor for stored in catalog.tensors.values() if isinstance(stored, MemoryTensor))
-    sources = {stored: source(stored) for stored in dict.fromkeys(catalog.tensors.values())}
-    values: dict[str, Any] = {name: sources[stored] for name, stored in catalog.tensors.items()}
-    values.update({name: plain.thaw(value, as_tensor) for name, value in catalog.extra_state.items()})
-    return Opened(
-        catalog.label,
-        values,
-        catalog.unreadable,
-        catalog.notes,
-        catalog.versions,
-        catalog.unhooked,
-        training.mapped(source) if training else None,
-        config_dirs=catalog.config_dirs,
-    )
+def _thawed(catalog: Catalog[Tensor]) -> Catalog[Tensor]:
+    return replace(catalog, extra_state={name: plain.thaw(one, as_tensor) for name, one in catalog.extra_state.items()})

@@ -8,18 +8,16 @@ a job that resumes on the hosts that saved sends no weights at stage 3.
 
 from __future__ import annotations
 
-import copy
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zeroload.core import dtypes
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Concatenated, Extent, StoredTensor
 from zeroload.core.errors import RankError, UnsupportedError, shorten
-from zeroload.core.runs import Placement, Run
+from zeroload.core.runs import Placement, Run, as_ranks
 from zeroload.formats import detect, tags
 from zeroload.formats.blocks import Assembled
 from zeroload.formats.deepspeed import files as zero_files
@@ -28,50 +26,49 @@ from zeroload.formats.refined import MaybeHooked, Refined
 from zeroload.formats.views import Storage, View
 from zeroload.ranks.group import RankGroup, name_ranks, ranks_by_value
 from zeroload.storage.local import File, Files, list_folder
-from zeroload.transfer.access import refine
-from zeroload.transfer.derived import Calculated
-from zeroload.transfer.ends import Source, Stored
-from zeroload.transfer.parts import Scattered
+from zeroload.transfer.buffers import refine
+from zeroload.transfer.tensors import Derived, Elsewhere, Region, Tensor
 
 
-class _Extent(NamedTuple):
-    """The same bytes of each of some files, one file after another. At stage 3, that is all of a tensor's shares."""
+class _Shares(NamedTuple):
+    """Bytes at the same position in each of some files, one file after another. At stage 3, that is a whole tensor."""
 
     files: range
     position: int
+    share_bytes: int
     nbytes: int
+    """Of all. The last file may have less than a share."""
 
 
-class _Located(Source):
-    """A tensor as the describer sends it."""
+class _Located(Concatenated):
+    """A tensor by where its bytes lie. A rank can read those that are in its `own` files."""
 
-    def __init__(self, stored: StoredTensor, extents: list[_Extent]) -> None:
-        super().__init__(stored.shape, stored.dtype, Placement(range(0)))
-        self.extents = extents
+    def __init__(self, stored: StoredTensor, extents: list[_Shares]) -> None:
+        super().__init__(stored.shape, stored.dtype)
+        self.own: Mapping[int, File] = {}
+        self._extents = extents
 
-    def outline(self) -> Source:
-        return self
+    def by_file(self) -> Iterator[tuple[Placement, Run, int]]:
+        """Each run that one rule spreads over files: that rule, with files for ranks, and the position in each file."""
+        itemsize, done = dtypes.ITEMSIZE[self.dtype], 0
+        for files, position, share_bytes, nbytes in self._extents:
+            yield Placement(files, share_bytes // itemsize, -done), Run(done, nbytes // itemsize), position
+            done += nbytes // itemsize
+
+    def spans(self, run: Run) -> Iterator[tuple[StoredTensor, Run]]:
+        for files, held, position in self.by_file():
+            for index, part in files.holders(held.overlap(run)):
+                share = files.held_by(index, held)
+                storage = Storage(self.own[index], position, share.length * dtypes.ITEMSIZE[self.dtype])
+                yield View(storage, (share.length,), self.dtype), Run(part.offset - share.offset, part.length)
 
 
-class _LocatedPair(Source):
-    """A weight and its master, which lie on different hosts."""
-
-    def __init__(self, stored: Refined, weight: Source, master: Source) -> None:
-        super().__init__(stored.shape, stored.dtype, Placement(range(0)))
-        self.weight, self.master, self.may_be_hooked = weight, master, isinstance(stored, MaybeHooked)
-
-    def outline(self) -> Source:
-        pair = copy.copy(self)
-        pair.weight, pair.master = self.weight.outline(), self.master.outline()
-        return pair
+class _OnDescriber(Elsewhere):
+    """A tensor that is strided or compressed, so that its bytes are not plain runs of files."""
 
 
-class ScatteredPair(Calculated):
-    """Both are made whole on each rank. That is only below stage 3, where a rank held the whole model."""
-
-    def __init__(self, pair: _LocatedPair, weight: Source, master: Source, everyone: Placement) -> None:
-        super().__init__(pair.shape, pair.dtype, everyone, refine, [master, weight])
-        self.master, self.may_be_hooked = master, pair.may_be_hooked
+class MaybeHookedPair(Derived):
+    """`MaybeHooked`, where the master and the weight, its inputs, lie on different hosts."""
 
 
 class ScatteredTag:
@@ -91,6 +88,7 @@ class ScatteredTag:
             group.heartbeat()
         self._parsed = {i: one for some in group.gather("parsing", parsed, self.describer) for i, one in some.items()}
         self._answering = True
+        self._kept: dict[StoredTensor, StoredTensor] = {}
 
     @staticmethod
     def find(group: RankGroup, path: Path | None, tag: str | None, files: Files) -> ScatteredTag | None:
@@ -113,20 +111,18 @@ class ScatteredTag:
             raise _refused(self._folder, "a tensor-parallel run")
         return catalog
 
-    def locate(self, stored: StoredTensor) -> Source:
-        """On the describer: where a tensor's bytes are, found by reading it into a buffer that only takes notes."""
+    def locate(self, stored: StoredTensor) -> StoredTensor:
+        """On the describer: the tensor in a form that any rank can be sent."""
         if isinstance(stored, Refined):
-            return _LocatedPair(stored, self.locate(stored.weight), self.locate(stored.master))
-        tracer: Any = _Tracer(stored.nbytes)
-        try:
-            stored.read(0, tracer)
-            return _Located(stored, tracer.extents)
-        except TypeError:  # It is strided or compressed, so its bytes are not plain runs of files.
-            answering, self._answering = self._answering, False
-            for offset in (0, stored.numel - 1):
-                stored.read(offset, memoryview(bytearray(dtypes.ITEMSIZE[stored.dtype])))
-            self._answering = answering
-            return Stored(stored, Placement.on(self.describer))
+            return type(stored)(self.locate(stored.weight), self.locate(stored.master))
+        if (extents := stored.extents(Run(0, stored.numel))) is not None:
+            return _Located(stored, _as_shares(extents))
+        answering, self._answering = self._answering, False
+        for offset in (0, stored.numel - 1) if stored.numel else ():  # It raises if these are on another host.
+            stored.bytes_of(offset, 1)
+        self._answering = answering
+        self._kept[described := _OnDescriber(stored.shape, stored.dtype)] = stored
+        return described
 
     def answer(self) -> None:
         """Collective. The describer calls it when it has no more requests; the others serve it until then."""
@@ -135,26 +131,23 @@ class ScatteredTag:
             self._serve(*request)
         self._answering = False
 
-    def readable(self, source: Source) -> Source:
-        """On every rank: the source that reads what the describer has located."""
-        if isinstance(source, _LocatedPair):
-            weight, master = self.readable(source.weight), self.readable(source.master)
-            return ScatteredPair(source, weight, master, Placement(self._group.ranks))
-        if not isinstance(source, _Located):
-            return source
-        return Scattered(source.shape, source.dtype, partial(self._parts, source))
-
-    def _parts(self, source: _Located) -> Iterator[tuple[Run, Source]]:
-        itemsize, done = dtypes.ITEMSIZE[source.dtype], 0
-        for indices, position, nbytes in source.extents:
-            for index in indices:
-                run, where = Run(done // itemsize, nbytes // itemsize), Placement.on(self._owners[index])
-                if index in self._own:
-                    storage = Storage(self._own[index], position - done, done + nbytes)
-                    yield run, Stored(View(storage, source.shape, source.dtype), where)
-                else:
-                    yield run, Source(source.shape, source.dtype, where)
-                done += nbytes
+    def readable(self, stored: StoredTensor) -> Tensor:
+        """On every rank: what reads a tensor that the describer has located."""
+        if isinstance(stored, Refined):
+            # Both are made whole on each rank. That is only below stage 3, where a rank held the whole model.
+            pair = MaybeHookedPair if isinstance(stored, MaybeHooked) else Derived
+            inputs = [self.readable(stored.master), self.readable(stored.weight)]
+            return Tensor.of(stored.shape, pair(stored.dtype, refine, inputs), Placement(self._group.ranks))
+        if not isinstance(stored, _Located):
+            return Tensor.of(stored.shape, self._kept.get(stored, stored), Placement.on(self.describer))
+        stored.own, regions = self._own, []
+        for files, run, _ in stored.by_file():
+            owners = [self._owners[index] for index in files.ranks]
+            if len(owners) > 1 and owners == sorted(set(owners)):
+                regions.append(Region(stored, files._replace(ranks=as_ranks(owners)), run))
+            else:
+                regions += [Region(stored, Placement.on(self._owners[at]), held) for at, held in files.holders(run)]
+        return Tensor(stored.shape, stored.dtype, regions)
 
     def _size(self, index: int) -> int:
         return self._own[index].size if index in self._own else self._parsed[index][0]
@@ -176,6 +169,24 @@ class ScatteredTag:
     def _serve(self, index: int, position: int, length: int) -> bytes:
         data = self._own[index].read(position, length) if index in self._own else None
         return self._group.share("sending a sample", data, self._owners[index])
+
+
+def _as_shares(extents: list[Extent]) -> list[_Shares]:
+    found: list[_Shares] = []
+    for file, position, nbytes in (extent for extent in extents if extent.nbytes):
+        assert isinstance(file, _Proxy)
+        last = found[-1] if found else None
+        is_full = last and last.nbytes == len(last.files) * last.share_bytes
+        if (
+            last
+            and is_full
+            and (last.files.stop, last.position) == (file.index, position)
+            and nbytes <= last.share_bytes
+        ):
+            found[-1] = last._replace(files=range(last.files.start, file.index + 1), nbytes=last.nbytes + nbytes)
+        else:
+            found.append(_Shares(range(file.index, file.index + 1), position, nbytes, nbytes))
+    return found
 
 
 def _choose_tag(path: Path | None, notes: list[tuple[str | None, bool, list[str]]]) -> str | None:
@@ -250,15 +261,12 @@ class _Proxy(File):
     """A file as the describer sees it, on whichever host it is."""
 
     def __init__(self, tag: ScatteredTag, index: int) -> None:
-        self._tag, self._index = tag, index
+        self._tag, self.index = tag, index
         self.path, self.size = tag._folder / tag._names[index], tag._size(index)
 
-    def read_into(self, position: int, into: Any) -> None:
+    def read_into(self, position: int, into: memoryview) -> None:
         self.require(position + len(into))
-        if isinstance(into, _Tracer):
-            into.note(self._index, position)
-        else:
-            self._tag._fetch(self._index, position, into)
+        self._tag._fetch(self.index, position, into)
 
 
 class _Proxies(Files):
@@ -268,23 +276,3 @@ class _Proxies(Files):
 
     def open(self, path: Path) -> File:
         return self._by_name[path.name]
-
-
-@dataclass
-class _Tracer:
-    """Stands in for a buffer. Readers hand it, or its slices in order, down to the files."""
-
-    nbytes: int
-    extents: list[_Extent] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return self.nbytes
-
-    def __getitem__(self, part: slice) -> _Tracer:
-        return _Tracer(len(range(self.nbytes)[part]), self.extents)
-
-    def note(self, file: int, position: int) -> None:
-        first = file
-        if self.extents and (self.extents[-1].files.stop, *self.extents[-1][1:]) == (file, position, self.nbytes):
-            first = self.extents.pop().files.start
-        self.extents.append(_Extent(range(first, file + 1), position, self.nbytes))

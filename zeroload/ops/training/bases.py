@@ -12,22 +12,21 @@ from collections.abc import Container, Iterator, Mapping
 import torch
 
 from zeroload.core import dtypes
+from zeroload.core.catalog import Catalog
 from zeroload.core.errors import MismatchError, shorten
 from zeroload.core.names import Rename, Selection, new_names
 from zeroload.core.reports import ResumeReport
 from zeroload.core.runs import Placement, Run
 from zeroload.core.training import SAMPLES, Training
-from zeroload.models.hooks.standins import Computed
+from zeroload.models.hooks import Computed
 from zeroload.models.state import ModelState
-from zeroload.models.transformers.views import Inbound
+from zeroload.models.tensors import LiveTensor
+from zeroload.models.transformers.views import IncomingView
 from zeroload.ops.call import Call
 from zeroload.ops.matching import OnMismatch
-from zeroload.ops.offers import Offer, Part
-from zeroload.ops.sources.opening import Opened
-from zeroload.transfer import derived, device, shards
-from zeroload.transfer.ends import Memory, Source
-from zeroload.transfer.plan import Move
-from zeroload.transfer.tensors import LiveTensor
+from zeroload.ops.sources.state import Batch, SourceState
+from zeroload.transfer.buffers import Buffer
+from zeroload.transfer.tensors import Derived, Move, Tensor
 
 # The last run is at the very end, where new tokens get their rows.
 _RUNS, _RUN_LENGTH = 4, 64
@@ -35,15 +34,15 @@ _RUNS, _RUN_LENGTH = 4, 64
 _FP16_SPACING = 2**-24
 
 
-def left_out(call: Call, export: ModelState, selection: Selection) -> set[LiveTensor]:
-    """Collective. The frozen parameters and the buffers that the export doesn't read."""
+def left_out(call: Call, state: ModelState, selection: Selection) -> set[LiveTensor]:
+    """Collective. The frozen parameters and the buffers that the state doesn't read."""
     model = call.model
-    origins = {origin for tensor in export.tensors for origin in derived.origins(tensor.source)}
-    pieces = (memory.pieces[0] for origin in origins for memory in shards.memories(origin))
+    origins = {origin for tensor in state.tensors for origin in tensor.source.origins()}
+    pieces = (origin.pieces[0] for origin in origins if isinstance(origin, Buffer))
     read = {id((piece.weight or piece).memory) for piece in pieces}
     # What a hook computed may have been made from any tensor under it.
-    computes = any(isinstance(origin, Computed | derived.Deferred) for origin in origins)
-    hooked = tuple(export.hooked)
+    computes = any(isinstance(origin, Computed | Derived) for origin in origins)
+    hooked = tuple(state.hooked)
     own = [
         tensor.names[0]
         for tensor, shard in model.held()
@@ -56,14 +55,14 @@ def left_out(call: Call, export: ModelState, selection: Selection) -> set[LiveTe
 
 def describe(
     call: Call, absent: Container[LiveTensor], rename: Rename
-) -> tuple[dict[str, Source], dict[str, list[int]]]:
+) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
     """The samples of the frozen parameters among `absent`, and the parameters' shapes."""
     frozen = [
         tensor for tensor in call.model.tensors if tensor in absent and (tensor.is_parameter or _is_packed(tensor))
     ]
     by_name = {tensor.names[0]: tensor for tensor in frozen if math.prod(tensor.shape) and not _is_idle(call, tensor)}
     names = new_names(by_name, rename)
-    samples = {new: _samples(call, shards.reading(by_name[old]), by_name[old].shape) for old, new in names.items()}
+    samples = {new: _samples(by_name[old].reading(), by_name[old].shape) for old, new in names.items()}
     return samples, {new: list(by_name[old].shape) for old, new in names.items()}
 
 
@@ -85,25 +84,24 @@ def _active(module: torch.nn.Module) -> list[str]:
     return active() if callable(active) else active
 
 
-def _samples(call: Call, source: Source, shape: tuple[int, ...] | list[int]) -> Source:
+def _samples(source: Tensor, shape: tuple[int, ...] | list[int]) -> Tensor:
     numel = math.prod(shape)
     runs = [Run(at * (numel - _RUN_LENGTH) // (_RUNS - 1), _RUN_LENGTH) for at in range(_RUNS)]
     runs = runs if numel > _RUNS * _RUN_LENGTH else [Run(0, numel)]
-    spans = [span for run in runs for span in derived.spans_of(source, run)]
-    return derived.Rearranged((sum(run.length for run in runs),), source.dtype, spans, call.mover.everyone)
+    return Tensor.joined((sum(run.length for run in runs),), source.dtype, ((source, run) for run in runs))
 
 
-class OfferOnBase(Offer):
-    """Before each part is written, it compares the samples with what the model will then hold."""
+class StateOnBase(SourceState):
+    """Before each batch is written, it compares the samples with what the model will then hold."""
 
     def __init__(
         self,
         call: Call,
-        sources: list[Opened],
+        sources: list[Catalog[Tensor]],
         rename: Rename,
         selection: Selection,
-        view: Inbound,
-        training: Training[Source],
+        view: IncomingView,
+        training: Training[Tensor],
         on_mismatch: OnMismatch,
         report: ResumeReport,
     ) -> None:
@@ -117,30 +115,30 @@ class OfferOnBase(Offer):
             if name in call.model.by_name and name in self._shapes and name in checked
         }
 
-    def parts(self) -> Iterator[Part]:
+    def batches(self) -> Iterator[Batch]:
         model, hooked = self._resuming.model, tuple(self.hooked)
-        for part in super().parts():
-            # Under load hooks, a later part may bring the value.
-            due = [name for name in self._samples if model.by_name[name] in part.wanted or not name.startswith(hooked)]
-            self._compare(due, part.values)
-            yield part
+        for batch in super().batches():
+            # Under load hooks, a later batch may bring the value.
+            due = [name for name in self._samples if model.by_name[name] in batch.wanted or not name.startswith(hooked)]
+            self._compare(due, batch.values)
+            yield batch
         self._compare(list(self._samples), {})
 
     def _compare(self, names: list[str], values: Mapping[str, object]) -> None:
         call, moves, pairs = self._resuming, [], {}
         for name in names:
             saved, shape, tensor = self._samples.pop(name), self._shapes[name], call.model.by_name[name]
-            given = (value for twin in tensor.names if isinstance(value := values.get(twin), Source))
-            source = next(given, None) or shards.reading(tensor)
+            given = (value for twin in tensor.names if isinstance(value := values.get(twin), Tensor))
+            source = next(given, None) or tensor.reading()
             if list(source.shape[1:]) != shape[1:] or source.whole.length < math.prod(shape):
                 continue  # It is packed or cut now, so the places are others.
-            both = saved, _samples(call, source, shape)
-            pairs[name] = [torch.empty(one.shape, dtype=dtypes.to_torch(one.dtype), device=device.CPU) for one in both]
+            both = saved, _samples(source, shape)
+            pairs[name] = [torch.empty(one.shape, dtype=dtypes.to_torch(one.dtype), device="cpu") for one in both]
             for one, into in zip(both, pairs[name], strict=True):
-                moves.append(Move(name, one, Memory.of(into, Placement.on(0)), one.whole))
+                moves.append(Move(name, one, Tensor.in_memory(into, Placement.on(0)), one.whole))
         if not moves:
             return
-        derived.carry_out(call.mover, moves, call.mover.move)
+        call.executor.move(moves)
         found = [name for name, pair in pairs.items() if not _same_but_rounded(*pair)] if call.group.rank == 0 else None
         if others := call.group.share("comparing the frozen weights", found):
             self._report.mismatched_keys += others

@@ -1,10 +1,13 @@
-"""The optimizer's part of `resume`: each parameter gets its saved moments and scalars, or starts as a new one does."""
+"""The optimizer's state by parameter. At `resume`, each gets its saved moments and scalars, or starts as new."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+
+import torch
 
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.reports import ResumeReport
@@ -12,15 +15,47 @@ from zeroload.core.runs import Run
 from zeroload.core.training import ADAM, Record, Scalars, StateGroup, Training
 from zeroload.models.deepspeed import optimizer_state
 from zeroload.models.deepspeed.ages import Stretch
+from zeroload.models.deepspeed.optimizers import Buffer
 from zeroload.models.deepspeed.training import LiveTraining
+from zeroload.models.tensors import LiveTensor, Shard
 from zeroload.ops.call import Call
 from zeroload.ops.checking import refuse_overflow
 from zeroload.ops.matching import Pair
-from zeroload.ops.training.moments import Moments
-from zeroload.transfer import derived, shards
-from zeroload.transfer.ends import Source
-from zeroload.transfer.plan import Move
-from zeroload.transfer.tensors import LiveTensor, Piece
+from zeroload.transfer.buffers import Piece
+from zeroload.transfer.tensors import Move, Tensor
+
+
+class Moments:
+    """The per-element state as live pieces, which all ranks list alike though each has only its own."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._dtypes: dict[tuple[str, str], torch.dtype] = {}
+        self._own: dict[tuple[int, str], tuple[Buffer, torch.Tensor]] = {}
+
+    def add(self, name: str, buffer: Buffer, piece: Piece, state: Mapping[str, torch.Tensor]) -> None:
+        """This rank's `piece` of a buffer belongs to the model's `name`, and has these moments."""
+        for key, memory in state.items():
+            self._dtypes[name, key] = memory.dtype
+            self._own[id(piece.memory), key] = buffer, memory
+
+    def of_all_ranks(self) -> Iterator[tuple[str, str, LiveTensor, Callable[[Shard], list[Piece]]]]:
+        """Collective. Each name and key, with the tensor, and what gives a shard's piece of that moment."""
+        call = self._call
+        call.executor.watch(memory for _, memory in self._own.values())
+        found = call.model.of_all_ranks(call.group, "the optimizer's state", self._dtypes)
+        for (name, key), dtype in {moment: dtype for some in found for moment, dtype in some.items()}.items():
+            yield name, key, call.model.by_name[name], partial(self._pieces, key, dtype)
+
+    def _pieces(self, key: str, dtype: torch.dtype, shard: Shard) -> list[Piece]:
+        if not (piece := shard.updated):
+            return []
+        if own := self._own.get((id(piece.memory), key)):
+            return [own[0].moment(piece, own[1])]
+        if piece.run.length:
+            raise LookupError(f"the ranks that share a parameter disagree on whether it has {key}")
+        return [piece._replace(memory=piece.memory.new_empty(0, dtype=dtype), file=None)]
+
 
 USE_LOAD = "Nothing was changed. To take the weights alone, with a new optimizer, use zeroload.load."
 
@@ -36,7 +71,7 @@ def by_name(record: Record) -> Cohorts:
     return cohorts
 
 
-def check(call: Call, live: LiveTraining, training: Training[Source], cohorts: Cohorts, label: str) -> None:
+def check(call: Call, live: LiveTraining, training: Training[Tensor], cohorts: Cohorts, label: str) -> None:
     saved, moments = training.record, training.moments
     if saved.optimizer is None:  # DeepSpeed doesn't record the class.
         fits = live.kind != ADAM and all(live.setting_names() <= set(group) for group in saved.groups)
@@ -62,7 +97,7 @@ def check(call: Call, live: LiveTraining, training: Training[Source], cohorts: C
 def restore(
     call: Call,
     live: LiveTraining,
-    training: Training[Source],
+    training: Training[Tensor],
     cohorts: Cohorts,
     loaded: list[Pair],
     report: ResumeReport,
@@ -96,13 +131,12 @@ def restore(
             restored.add(name, buffer, piece, {key: state[key] for key in sources})
     optimizer_state.separate_counts(live.forms)
     moves = [
-        Move(f"{name}.{key}", moments[key][name], shards.target_of(tensor, pieces), runs[tensor])
+        Move(f"{name}.{key}", moments[key][name], tensor.target(pieces), runs[tensor])
         for name, key, tensor, pieces in restored.of_all_ranks()
     ]
-    call.mover.progress.expect(sum(move.nbytes for move in moves))
-    derived.carry_out(call.mover, moves, partial(call.move, writing=True))
-    refuse_overflow(call, moves, report)
-    call.model.relink_state()
+    call.executor.progress.expect(sum(move.nbytes for move in moves))
+    refuse_overflow(call.move(moves, writing=True), report)
+    call.model.deepspeed.relink_state()
     fresh = {
         name for names in call.model.of_all_ranks(call.group, "what starts fresh", sorted(fresh)) for name in names
     }
@@ -129,5 +163,5 @@ def _stretches(
     ]
 
 
-def _covers(source: Source, shape: tuple[int, ...], run: Run) -> bool:
+def _covers(source: Tensor, shape: tuple[int, ...], run: Run) -> bool:
     return source.shape == shape or (source.shape[1:] == shape[1:] and source.whole.length >= run.length)

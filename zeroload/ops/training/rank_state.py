@@ -17,22 +17,21 @@ from zeroload.core import dtypes
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.names import Selection
 from zeroload.core.reports import ResumeReport
-from zeroload.core.runs import Placement, Ranks, Run
+from zeroload.core.runs import Placement, Ranks, Run, batches
 from zeroload.core.training import BY_RANK, RANDOM, Training
 from zeroload.formats import plain, rows
 from zeroload.models import randomness
+from zeroload.models.tensors import LiveTensor
 from zeroload.ops.call import Call
-from zeroload.transfer import derived, device, plan
-from zeroload.transfer.comparing import same_values
-from zeroload.transfer.ends import Memory, Source
-from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor
-from zeroload.transfer.plan import Move
-from zeroload.transfer.tensors import LiveTensor, Piece
+from zeroload.transfer import plan
+from zeroload.transfer.buffers import Buffer, Piece
+from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor, same_values
+from zeroload.transfer.tensors import Move, Tensor
 
 
 def describe(
     call: Call, where: torch.device, names: Mapping[str, str], left_out: Container[LiveTensor]
-) -> dict[str, dict[str, Source]]:
+) -> dict[str, dict[str, Tensor]]:
     """Collective. The tensors by role. `names` maps the model's names that are saved to those that are written."""
     group, model = call.group, call.model
     buffers = [tensor for tensor in _buffers(call) if tensor not in left_out and names.keys() & tensor.names]
@@ -43,8 +42,8 @@ def describe(
     differing = group.rendezvous("comparing the ranks' buffers", signs, _differing) if buffers or extra else {}
 
     generators = randomness.generators(where)
-    random: dict[str, Source] = {name: _rows(call, group.ranks, one.shape, one) for name, one in generators.items()}
-    by_rank: dict[str, Source] = {}
+    random: dict[str, Tensor] = {name: _rows(call, group.ranks, one.shape, one) for name, one in generators.items()}
+    by_rank: dict[str, Tensor] = {}
     for tensor in (tensor for tensor in buffers if tensor.names[0] in differing):
         written = (names[name] for name in tensor.names if name in names)
         by_rank |= dict.fromkeys(written, _rows(call, _holders(tensor), tensor.shape, tensor.tensor))
@@ -57,7 +56,7 @@ def describe(
 def restore(
     call: Call,
     where: torch.device,
-    training: Training[Source],
+    training: Training[Tensor],
     selection: Selection,
     loaded: Collection[LiveTensor],
     report: ResumeReport,
@@ -70,7 +69,7 @@ def restore(
     same_ranks = training.record.settings.get("world_size") == call.group.size
     own = {name: by_rank[name] for name, count in counts.items() if same_ranks and by_rank[name].shape[:1] == (count,)}
     wanted = [(name, tensor, own[name]) for name, tensor in buffers.items() if name in own]
-    for batch in plan.batches(wanted, lambda one: one[2].nbytes // one[2].shape[0], plan.BATCH_BYTES):
+    for batch in batches(wanted, lambda one: one[2].nbytes // one[2].shape[0], plan.BATCH_BYTES):
         _restore_buffers(call, batch)
     for name, row in _own_rows(call, {name: own[name] for name in owners if name in own}).items():
         owners[name].set_extra_state(plain.thaw(rows.decode(row.numpy().tobytes()), as_tensor))
@@ -90,17 +89,17 @@ def restore(
         report.notes.append(f"The random state was not restored: {why}.")
 
 
-def _restore_buffers(call: Call, batch: list[tuple[str, LiveTensor, Source]]) -> None:
+def _restore_buffers(call: Call, batch: list[tuple[str, LiveTensor, Tensor]]) -> None:
     moves, read = [], []
     for name, tensor, source in batch:
         first, own, holders = _new_row(source), _new_row(source), _holders(tensor)
         run = Run(0, first.numel())
         piece = Piece(Placement(holders), run if call.group.rank in holders else Run(0, 0), first)
-        moves.append(Move(name, source, Memory(source.shape, [piece]), run))
+        moves.append(Move(name, source, Tensor.of(source.shape, Buffer([piece]), piece.placement), run))
         moves.append(Move(name, source, _rows(call, holders, own.shape, own), source.whole))
         read += [(name, first, own)] if call.group.rank in holders else []
-    derived.carry_out(call.mover, moves, call.mover.move)
-    call.mover.synchronize()
+    call.executor.move(moves)
+    call.executor.synchronize()
     for name, first, own in read:
         key = name.rpartition(".")[2]
         buffer = call.model.modules[name.removesuffix(key)].get_buffer(key)  # A load hook may have replaced it.
@@ -117,20 +116,24 @@ def _holders(buffer: LiveTensor) -> Ranks:
     return buffer.shards[0].weight.placement.ranks
 
 
-def _rows(call: Call, ranks: Ranks, shape: tuple[int, ...], own: torch.Tensor) -> Memory:
+def _rows(call: Call, ranks: Ranks, shape: tuple[int, ...], own: torch.Tensor) -> Tensor:
     """The tensor that has a row of this shape for each of `ranks`."""
     placement, numel = Placement(ranks, math.prod(shape)), len(ranks) * math.prod(shape)
-    return Memory((len(ranks), *shape), [Piece(placement, placement.held_by(call.group.rank, Run(0, numel)), own)])
+    return Tensor.of(
+        (len(ranks), *shape),
+        Buffer([Piece(placement, placement.held_by(call.group.rank, Run(0, numel)), own)]),
+        placement,
+    )
 
 
-def _new_row(source: Source) -> torch.Tensor:
-    return torch.empty(source.shape[1:], dtype=dtypes.to_torch(source.dtype), device=device.CPU)
+def _new_row(source: Tensor) -> torch.Tensor:
+    return torch.empty(source.shape[1:], dtype=dtypes.to_torch(source.dtype), device="cpu")
 
 
-def _own_rows(call: Call, sources: Mapping[str, Source]) -> dict[str, torch.Tensor]:
+def _own_rows(call: Call, sources: Mapping[str, Tensor]) -> dict[str, torch.Tensor]:
     own = {name: _new_row(source) for name, source in sources.items()}
     targets = {name: _rows(call, call.group.ranks, row.shape, row) for name, row in own.items()}
-    call.mover.move([Move(name, source, targets[name], source.whole) for name, source in sources.items()])
+    call.executor.move([Move(name, source, targets[name], source.whole) for name, source in sources.items()])
     return own
 
 

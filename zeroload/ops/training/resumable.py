@@ -12,26 +12,25 @@ from zeroload.core.training import MASTERS, MOMENT, SAMPLES, Scalars, Training, 
 from zeroload.formats import plain
 from zeroload.models.deepspeed import optimizer_state
 from zeroload.models.deepspeed.training import LiveTraining
-from zeroload.models.hooks.saving import saved_names
+from zeroload.models.hooks import saved_names
 from zeroload.models.state import Exported, ModelState
 from zeroload.ops.call import Call
 from zeroload.ops.training import bases, rank_state
-from zeroload.ops.training.moments import Moments
+from zeroload.ops.training.optimizer import Moments
 from zeroload.ranks.group import digest
-from zeroload.transfer import shards
-from zeroload.transfer.ends import Source
 from zeroload.transfer.memory import as_stored
+from zeroload.transfer.tensors import Tensor
 
 
 def training_state(
     call: Call, weights: list[Exported], exact: ModelState, rename: Rename, selection: Selection, client_state: object
-) -> Training[Source]:
+) -> Training[Tensor]:
     """Collective. `exact` gives the same names as `weights`, from the masters."""
     group, model = call.group, call.model
     live = LiveTraining(model, group.size)
     # Patterns may go by the names that the model's own state_dict() gives.
     by_hooks = (
-        {own for name, own in saved_names(model, call.mover).items() if name in selection} if exact.hooked else ()
+        {own for name, own in saved_names(model, call.executor).items() if name in selection} if exact.hooked else ()
     )
     model_names = [*model.by_name, *model.with_extra_state("get_extra_state")]
     names = new_names([name for name in model_names if name in selection or name in by_hooks], rename)
@@ -46,10 +45,10 @@ def training_state(
     of_all = model.of_all_ranks(group, "the optimizer's parameters", own)
     found = {place: about for some in of_all for place, about in some.items()}
     parameters = [(names[name], *about, start) for (name, start), about in found.items() if name in names]
-    tensors: dict[str, dict[str, Source]] = {}
+    tensors: dict[str, dict[str, Tensor]] = {}
     for _, key, tensor, pieces in moments.of_all_ranks():
         if written_as := [names[name] for name in tensor.names if name in names]:
-            tensors.setdefault(MOMENT + key, {}).update(dict.fromkeys(written_as, shards.source_of(tensor, pieces)))
+            tensors.setdefault(MOMENT + key, {}).update(dict.fromkeys(written_as, tensor.source(pieces)))
     left_out = bases.left_out(call, exact, selection)
     tensors |= rank_state.describe(call, live.engine.device, names, left_out)
     tensors[SAMPLES], sampled = bases.describe(call, left_out, rename)

@@ -13,7 +13,7 @@ from typing import Any
 from zeroload.core.runs import Run, Strided
 from zeroload.models.deepspeed.layouts.unsplit import Split, Unsplit
 from zeroload.models.deepspeed.partitions import full_shape
-from zeroload.transfer.tensors import Part
+from zeroload.models.tensors import Part
 
 _NAME = "expert parallelism (AutoEP)"
 # The families whose gate and up projections are one [experts, 2 * width, hidden] tensor, with their shared experts.

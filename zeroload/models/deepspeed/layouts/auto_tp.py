@@ -11,7 +11,7 @@ from zeroload.core.errors import UnsupportedError
 from zeroload.core.runs import Strided
 from zeroload.models.deepspeed.layouts.unsplit import Split, Unsplit
 from zeroload.models.deepspeed.partitions import full_shape
-from zeroload.transfer.tensors import Part
+from zeroload.models.tensors import Part
 
 _RECORD = "ds_autotp_universal_checkpoint_meta"
 _NAME = "tensor parallelism (AutoTP)"

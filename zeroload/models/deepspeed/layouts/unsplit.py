@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from zeroload.transfer.tensors import Part
+from zeroload.models.tensors import Part
 
 
 class Split(NamedTuple):

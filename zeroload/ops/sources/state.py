@@ -1,34 +1,40 @@
-"""From opened sources to values under the model's own names: renames, prefixes, filters, lists and load hooks."""
+"""The sources of a load as one state dict under the model's names: renames, prefixes, filters and load hooks."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from zeroload.core.catalog import renamed_modules
+from zeroload.core.catalog import Catalog, renamed_modules
 from zeroload.core.names import Rename, Selection, new_names, prefix_changes, rekeyed, resolve_prefixes
 from zeroload.formats.refined import MaybeHooked
-from zeroload.models.hooks.loading import has_load_hooks, optional_names, run_load_hooks
-from zeroload.models.hooks.saving import has_save_hooks, run_save_hooks, saved_names
-from zeroload.models.hooks.standins import KEPT_BYTES, Computed, hooked_roots
+from zeroload.models.hooks import (
+    KEPT_BYTES,
+    has_load_hooks,
+    has_save_hooks,
+    hooked_roots,
+    is_computed,
+    optional_names,
+    run_load_hooks,
+    run_save_hooks,
+    saved_names,
+)
+from zeroload.models.tensors import LiveTensor
 from zeroload.models.transformers import models as hf
-from zeroload.models.transformers.views import Inbound
+from zeroload.models.transformers.views import IncomingView
 from zeroload.ops.call import Call
-from zeroload.ops.sources.opening import Opened
-from zeroload.ops.sources.scattering import ScatteredPair
-from zeroload.transfer import derived, device, shards
-from zeroload.transfer.ends import Source, Stored
-from zeroload.transfer.mover import Mover
-from zeroload.transfer.tensors import LiveTensor
+from zeroload.ops.sources.scattering import MaybeHookedPair
+from zeroload.transfer.execute import Executor
+from zeroload.transfer.tensors import Tensor
 
 
 @dataclass
-class Part:
+class Batch:
     """What is checked and then written in one go: the whole load, unless hooks compute too much to keep."""
 
     wanted: dict[LiveTensor, list[str]] = field(default_factory=dict)
@@ -41,16 +47,16 @@ class Part:
     new_buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     computed_bytes: int = 0
 
-    def extra_state(self, mover: Mover) -> dict[str, Any]:
+    def extra_state(self, executor: Executor) -> dict[str, Any]:
         """Collective. The values for `set_extra_state`, with tensors made whole."""
         given = {name: self.values[name] for name in self.wanted_extra_state if name in self.values}
-        return {
-            name: derived.whole(mover, name, v, device.CPU) if isinstance(v, Source) else v for name, v in given.items()
-        }
+        return {name: executor.whole(name, v) if isinstance(v, Tensor) else v for name, v in given.items()}
 
 
-class Offer:
-    def __init__(self, call: Call, sources: list[Opened], rename: Rename, selection: Selection, view: Inbound) -> None:
+class SourceState:
+    def __init__(
+        self, call: Call, sources: list[Catalog[Tensor]], rename: Rename, selection: Selection, view: IncomingView
+    ) -> None:
         self._call, self._selection, self.view = call, selection, view
         model, self.sources = call.model, sources
         self.label = " + ".join(source.label for source in sources)
@@ -66,7 +72,7 @@ class Offer:
         """All of them, filtered out or not."""
         self._values: dict[str, Any] = {}
         self._versions: dict[str, int] = {}
-        self._unhooked: set[Source] = set()
+        self._unhooked: set[Tensor] = set()
         for source in sources:
             self._add(source, rename)
         selection.require_matches([*self._model_names, *self.source_names])
@@ -75,18 +81,17 @@ class Offer:
             del self._selected[name]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors on offer, until `parts` hands them over."""
-        return {name: value.shape for name, value in self._values.items() if isinstance(value, Source)}
+        """Of the tensors on offer, until `batches` hands them over."""
+        return {name: value.shape for name, value in self._values.items() if isinstance(value, Tensor)}
 
-    def _add(self, source: Opened, rename: Rename) -> None:
-        self._unhooked.update(source.values[name] for name in source.unhooked if self.hooked and name in source.values)
-        names = new_names([*source.values, *source.unreadable], rename)
-        renamed, unreadable = rekeyed(source.values, names), rekeyed(source.unreadable, names)
-        translated = self.view.apply(replace(source, values=renamed, unreadable=unreadable), self._selection)
-        if translated is not renamed:
-            source = replace(source, values=translated, unreadable=unreadable)
-            names = {name: name for name in (*translated, *unreadable)}
-        resolved = resolve_prefixes(set(names.values()), self._model_names, hf.base_prefix(self._call.model.module))
+    def _add(self, source: Catalog[Tensor], rename: Rename) -> None:
+        self._unhooked.update(
+            source.tensors[name] for name in source.unhooked if self.hooked and name in source.tensors
+        )
+        source = source.renamed(new_names(source.names, rename)) if rename is not None else source
+        values = self.view.apply(source.tensors | source.extra_state, source, self._selection)
+        names = {name: name for name in (*values, *source.unreadable)}
+        resolved = resolve_prefixes(names, self._model_names, hf.base_prefix(self._call.model.module))
         changes = prefix_changes(resolved.items())
         self.notes += source.notes
         self.notes += [
@@ -94,14 +99,14 @@ class Offer:
         ]
         names = {old: resolved.get(name, name) for old, name in names.items()}
         if not (given := set(names.values())) <= self._model_names.keys():  # The model's state_dict() may have them.
-            own = saved_names(self._call.model, self._call.mover)
+            own = saved_names(self._call.model, self._call.executor)
             names = {old: own.get(name, name) for old, name in names.items() if own.get(name) not in given}
         self.source_names += names.values()
         names = {old: name for old, name in names.items() if name in self._selection}
         if self.hooked and source.versions:
             self._versions.update(renamed_modules(source.versions, names))
 
-        values = rekeyed(source.values, names)
+        values = rekeyed(values, names)
         for name in values if self._values else ():  # A later source overrides a tie under all of its names.
             for twin in tensor.names if (tensor := self._call.model.by_name.get(name)) else ():
                 self._values.pop(twin, None)
@@ -111,73 +116,73 @@ class Offer:
             if name in self._values:
                 self.notes.append(f"{name} comes from an earlier source: {reason}")
 
-    def parts(self) -> Iterator[Part]:
+    def batches(self) -> Iterator[Batch]:
         """Collective. Runs the load hooks, which write nothing yet."""
         given = self._take_hooked_values()
         names_under: dict[str | None, list[str]] = defaultdict(list)
         for name in self._selected:
             names_under[self._root_of(name)].append(name)
         waiting = {name for root in self.hooked for name in names_under[root]}
-        part = Part()
+        batch = Batch()
         for root in self.hooked:
             if given[root] or names_under[root]:
-                self._run_hooks(root, given.pop(root), part)
+                self._run_hooks(root, given.pop(root), batch)
             waiting.difference_update(names_under[root])
-            if part.computed_bytes > KEPT_BYTES and waiting:
-                yield self._fill(part, waiting)
-                part = Part()
-        yield self._fill(part, waiting)
+            if batch.computed_bytes > KEPT_BYTES and waiting:
+                yield self._fill(batch, waiting)
+                batch = Batch()
+        yield self._fill(batch, waiting)
         if self._call.group.verb in ("load", "resume"):
             self.view.remember(self._selection)
 
-    def _run_hooks(self, root: str, given: dict[str, Any], part: Part) -> None:
+    def _run_hooks(self, root: str, given: dict[str, Any], batch: Batch) -> None:
         call, selection = self._call, self._selection
         versions = {p[:-1]: self._versions[p[:-1]] for p in self.hooked[root] if p[:-1] in self._versions}
         own = self._as_hooks_would_save(root, given)
-        outcome = run_load_hooks(call.model, call.mover, self.hooked[root], given, self._values, versions)
+        outcome = run_load_hooks(call.model, call.executor, self.hooked[root], given, self._values, versions)
         outcome.values |= own
         self._values.update({name: value for name, value in outcome.values.items() if name in selection})
         self.optional |= outcome.optional
-        part.missing += [name for name in outcome.missing if name in selection]
-        part.new_buffers.update({name: buffer for name, buffer in outcome.new_buffers.items() if name in selection})
-        part.computed_bytes += sum(value.nbytes for value in outcome.values.values() if isinstance(value, Computed))
+        batch.missing += [name for name in outcome.missing if name in selection]
+        batch.new_buffers.update({name: buffer for name, buffer in outcome.new_buffers.items() if name in selection})
+        batch.computed_bytes += sum(value.nbytes for value in outcome.values.values() if is_computed(value))
 
-    def _as_hooks_would_save(self, root: str, given: dict[str, Any]) -> dict[str, Source]:
+    def _as_hooks_would_save(self, root: str, given: dict[str, Any]) -> dict[str, Tensor]:
         """DeepSpeed's masters never went through the state-dict hooks, so the load hooks must not undo those.
 
         Returns such values, which the parameters get as they are, and puts into `given` what the load hooks expect.
         """
         model, prefixes = self._call.model, self.hooked[root]
-        own = {n: v for n, v in given.items() if n in model.by_name and isinstance(v, Source) and v in self._unhooked}
+        own = {n: v for n, v in given.items() if n in model.by_name and isinstance(v, Tensor) and v in self._unhooked}
         if not own or not any(has_save_hooks(prefix, model.modules[prefix]) for prefix in prefixes):
             return {}
         once = functools.cache(_parameters_own)  # Ties stay ties.
         own = {name: once(value) for name, value in own.items()}
 
-        def reading(tensor: LiveTensor) -> Source:
+        def reading(tensor: LiveTensor) -> Tensor:
             fitting = (own[name] for name in tensor.names if name in own and own[name].shape == tensor.shape)
-            return next(fitting, None) or shards.reading(tensor)
+            return next(fitting, None) or tensor.reading()
 
-        saved = run_save_hooks(model, self._call.mover, prefixes, reading)
+        saved = run_save_hooks(model, self._call.executor, prefixes, reading)
         for name in own:
             del given[name]
         given.update({name: value for name, value in saved.items() if name in own or name in self.unreadable})
         return own
 
-    def _fill(self, part: Part, waiting: set[str]) -> Part:
+    def _fill(self, batch: Batch, waiting: set[str]) -> Batch:
         """Hand over every name that is not waiting for a hook, with its value."""
         for name in list(self._selected):
             tensor = self._call.model.by_name.get(name)
             if waiting.isdisjoint(tensor.names if tensor else [name]):
                 del self._selected[name]
-                (part.wanted.setdefault(tensor, []) if tensor else part.wanted_extra_state).append(name)
+                (batch.wanted.setdefault(tensor, []) if tensor else batch.wanted_extra_state).append(name)
                 if name in self._values:
-                    part.values[name] = self._values.pop(name)
+                    batch.values[name] = self._values.pop(name)
                 elif not tensor:
-                    part.missing.append(name)
+                    batch.missing.append(name)
         for name in [name for name in self._values if name not in self._model_names]:
-            part.unexpected[name] = self._values.pop(name)
-        return part
+            batch.unexpected[name] = self._values.pop(name)
+        return batch
 
     def _take_hooked_values(self) -> dict[str, dict[str, Any]]:
         given: dict[str, dict[str, Any]] = {root: {} for root in self.hooked}
@@ -193,7 +198,8 @@ class Offer:
         return next((prefix for prefix in prefixes if prefix in self.hooked), None)
 
 
-def _parameters_own(source: Source) -> Source:
-    if isinstance(source, Stored) and isinstance(source.stored, MaybeHooked):
-        return Stored(source.stored.master, source.placement)
-    return source.master if isinstance(source, ScatteredPair) and source.may_be_hooked else source
+def _parameters_own(source: Tensor) -> Tensor:
+    data = source.regions[0].data if source.regions else None
+    if isinstance(data, MaybeHooked):
+        return source.mapped(lambda region: region._replace(data=data.master))
+    return data.inputs[0] if isinstance(data, MaybeHookedPair) else source

@@ -1,1 +1,0 @@
-"""Modules' own state-dict hooks, run on tensors that are read only when used."""

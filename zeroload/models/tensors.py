@@ -1,0 +1,116 @@
+"""Live tensors: what the ranks hold of each of a model's weights, and where."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from zeroload.core import dtypes
+from zeroload.core.runs import Placement, Run, Strided
+from zeroload.transfer.buffers import Buffer, Piece
+from zeroload.transfer.tensors import Region, Tensor
+
+
+class Part(NamedTuple):
+    """The same elements in the unsplit tensor, and in a shard of it."""
+
+    whole: Strided
+    own: Strided
+
+    def region(self, buffer: Buffer) -> Region:
+        """`buffer` is the whole shard's."""
+        picked = buffer.picked(self.own)
+        region = Region(picked, picked.pieces[0].placement, Run(0, self.whole.numel))
+        has_columns = self.whole.rows > 1 or self.own.rows > 1
+        return region._replace(columns=self.whole) if has_columns else region._replace(at=self.whole.offset)
+
+
+class Shard(NamedTuple):
+    """A parameter or buffer, as the ranks that share it hold it. On other ranks its tensors are empty."""
+
+    tensor: torch.Tensor
+    numel: int
+    parts: tuple[Part, ...] | None
+    """None if it is the whole of the unsplit tensor."""
+    weight: Piece
+    """What forward computes with."""
+    updated: Piece | None
+    """Its piece of what the optimizer updates. Each moment lies in the same way."""
+    has_master: bool
+    """Whether that is a copy, which is written over the weight at every step."""
+
+    @property
+    def master(self) -> Piece | None:
+        return self.updated if self.has_master else None
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [self.weight, self.updated] if self.has_master and self.updated else [self.weight]
+
+
+@dataclass(eq=False, slots=True)
+class LiveTensor:
+    """A tensor of the unsplit model."""
+
+    names: list[str]
+    """Several if it is tied."""
+    shape: tuple[int, ...]
+    shards: list[Shard]
+    """One, unless ranks differ in what they hold of it, or in whom they share it with. Alike on every rank."""
+    tensor: torch.Tensor
+    """This rank's parameter or buffer, or an empty one like it."""
+    synchronized: bool
+    """Whether DeepSpeed keeps the ranks consistent. If not, as for buffers, the first rank's values count."""
+    is_everywhere: bool = True
+    """Whether it is one shard, which all ranks share."""
+
+    @property
+    def dtype(self) -> str:
+        return dtypes.from_torch(self.shards[0].weight.memory.dtype)
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.tensor, torch.nn.Parameter)
+
+    @property
+    def sole_shard(self) -> Shard | None:
+        return self.shards[0] if len(self.shards) == 1 and self.shards[0].parts is None else None
+
+    def parts_of(self, shard: Shard) -> tuple[Part, ...]:
+        if shard.parts is not None:
+            return shard.parts
+        whole = Strided.of(Run(0, math.prod(self.shape)))
+        return (Part(whole, whole),) if whole.length else ()
+
+    def target(self, pieces: Callable[[Shard], list[Piece]] = lambda shard: shard.pieces) -> Tensor:
+        """These pieces of every shard, replicas included. By default that is every copy of the weight."""
+        if whole := self.sole_shard:
+            return Tensor.of(self.shape, buffer := Buffer(pieces(whole)), buffer.pieces[0].placement)
+        held = [(shard, Buffer(found)) for shard in self.shards if (found := pieces(shard))]
+        regions = [part.region(buffer) for shard, buffer in held for part in self.parts_of(shard)]
+        return Tensor(self.shape, held[0][1].dtype, regions)
+
+    def source(self, pieces: Callable[[Shard], list[Piece]]) -> Tensor:
+        """The last of these pieces, of as many shards as make one whole tensor."""
+        regions: dict[Strided, Region] = {}
+        for shard, piece in ((shard, found[-1]) for shard in self.shards if (found := pieces(shard))):
+            if not self.synchronized:
+                piece = piece._replace(placement=Placement.on(piece.placement.ranks[0]))
+            elif piece.placement.share is None and not self.is_everywhere:  # Replicas share out the sending.
+                piece = piece._replace(placement=Placement.even(piece.placement.ranks, shard.numel))
+            buffer = Buffer([piece])
+            if shard.parts is None:
+                return Tensor.of(self.shape, buffer, piece.placement)
+            regions |= {part.whole: part.region(buffer) for part in shard.parts if part.whole not in regions}
+        return Tensor(self.shape, buffer.dtype, list(regions.values()))
+
+    def reading(self, exact: bool = False) -> Tensor:
+        """What forward sees, and if `exact`, with the bits that a master adds to it."""
+        masters = (shard.master for shard in self.shards if shard.numel)
+        if exact and all(one and dtypes.rounds(dtypes.from_torch(one.memory.dtype), self.dtype) for one in masters):
+            return self.source(lambda one: [one.master._replace(weight=one.weight) if one.master else one.weight])
+        return self.source(lambda shard: [shard.weight])

@@ -1,0 +1,126 @@
+"""Copies within one rank, chunk by chunk: from a file or a buffer, through a cast, into a buffer or a sink."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from zeroload.core import casting, dtypes
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.progress import Progress
+from zeroload.core.runs import Run
+from zeroload.ranks.group import RankGroup
+from zeroload.transfer import device, pool
+from zeroload.transfer.buffers import Buffer
+from zeroload.transfer.pool import Pool, Slot
+from zeroload.transfer.reader import Reader
+from zeroload.transfer.tensors import Data, Sink
+
+if TYPE_CHECKING:
+    import torch
+
+# A read that goes straight to its place takes no memory, so it can be as large as an object store likes.
+READ_BYTES = 8 << 20
+
+
+class Task(NamedTuple):
+    """A run of `source`, to be put `shift` further on in `target`."""
+
+    name: str
+    source: Data
+    target: Data
+    run: Run
+    shift: int = 0
+    weight: float = 0
+    """What each of its elements adds to the progress."""
+
+
+class Copier:
+    def __init__(self, group: RankGroup, progress: Progress, in_flight: int) -> None:
+        self._heartbeat, self._progress = group.heartbeat, progress
+        self.pool = Pool()
+        self.reader = Reader(self.pool, group.heartbeat, group.size, in_flight)
+        self.bytes_read = 0
+        self.overflowed: set[str] = set()
+        """The names in which a cast has taken a finite value out of range. It is complete after `pool.drain`."""
+
+    def queue(self, task: Task, once: bool = True, in_place: bool = True) -> None:
+        """Copy in turn. Unless `in_place`, the target is not touched before all that was queued earlier is done.
+
+        `once` says that no other process wants the same bytes.
+        """
+        _, source, target, run, shift, weight = task
+        if not (isinstance(source, StoredTensor) and source.reads_ahead):
+            return self.reader.after(partial(self.copy, task))
+        itemsize = dtypes.ITEMSIZE[source.dtype]
+        self.bytes_read += run.length * itemsize
+        buffer = target if in_place and isinstance(target, Buffer) else None
+        # The usual load: the read is all that there is to do.
+        if buffer and len(buffer.pieces) == 1 and (piece := buffer.direct_piece(_shifted(run, shift), source.dtype)):
+            memory = device.host_bytes(piece.memory)
+            for chunk in run.chunks(READ_BYTES // itemsize):
+                into = memory[piece.locate(_shifted(chunk, shift)).offset * itemsize :][: chunk.length * itemsize]
+                self.reader.read_into(source, chunk.offset, into, once, partial(self._advance, chunk.length * weight))
+            return
+        for chunk in run.chunks(_chunk_length(task)):
+            if buffer and (piece := buffer.direct_piece(_shifted(chunk, shift), source.dtype)):
+                values = piece.read(_shifted(chunk, shift))
+                then = partial(self._put, task, chunk, values)
+                self.reader.read_into(source, chunk.offset, device.host_bytes(values), once, then)
+            else:
+                self.reader.read(source, chunk, once, partial(self._put_from_slot, task, chunk))
+
+    def copy(self, task: Task) -> None:
+        """Copy now."""
+        source = task.source
+        for chunk in task.run.chunks(_chunk_length(task)):
+            if isinstance(source, Buffer):
+                self._put(task, chunk, source.pieces[0].read(chunk, self.pool))
+                continue
+            assert isinstance(source, StoredTensor)
+            nbytes, slot = chunk.length * dtypes.ITEMSIZE[source.dtype], self.pool.lend()
+            source.read(chunk.offset, slot.bytes[:nbytes])
+            self._put_from_slot(task, chunk, slot, 0)
+            self.pool.give_back(slot)
+            self.bytes_read += nbytes
+
+    def _put_from_slot(self, task: Task, chunk: Run, slot: Slot, start: int) -> None:
+        target, dtype = task.target, task.source.dtype
+        if isinstance(target, Sink) and target.take and target.dtype == dtype:
+            target.take(_shifted(chunk, task.shift), slot.bytes[start : start + chunk.length * target.itemsize])
+            self._advance(chunk.length * task.weight)
+        else:
+            self._put(task, chunk, slot.values(start, chunk.length, dtypes.to_torch(dtype)))
+
+    def _put(self, task: Task, chunk: Run, values: torch.Tensor) -> None:
+        target, run, dtype = task.target, _shifted(chunk, task.shift), dtypes.to_torch(task.target.dtype)
+        if isinstance(target, Buffer):
+            values = target.write(run, values, self.pool)
+        elif isinstance(target, Sink) and (take := target.take):
+            cast = values
+            if values.dtype != dtype and not device.is_host(values):
+                cast = values.new_empty(values.shape, dtype=dtype)
+                device.start_copy(cast, values)
+            self.pool.on_host(cast, lambda on_host: take(run, device.host_bytes(self.pool.cast(on_host, dtype))))
+        if values.dtype != dtype and casting.overflow_limit(values.dtype, dtype):
+            # From a device, only one element comes to the host.
+            telling = values if device.is_host(values) else device.start_peak(values)
+            self.pool.on_host(telling, partial(self._check_range, task.name, dtype))
+        self._advance(chunk.length * task.weight)
+
+    def _check_range(self, name: str, dtype: torch.dtype, values: torch.Tensor) -> None:
+        if name not in self.overflowed and casting.overflows(values, dtype):
+            self.overflowed.add(name)
+
+    def _advance(self, nbytes: float) -> None:
+        self._heartbeat()
+        self._progress.advance(nbytes)
+
+
+def _shifted(run: Run, shift: int) -> Run:
+    return Run(run.offset + shift, run.length) if shift else run
+
+
+def _chunk_length(task: Task) -> int:
+    assert isinstance(task.target, Buffer | Sink)
+    return pool.CHUNK_BYTES // max(dtypes.ITEMSIZE[task.source.dtype], task.target.itemsize)
