@@ -37,6 +37,7 @@ theme:
 validation:
   absolute_links: warn
   anchors: warn
+  omitted_files: warn
   unrecognized_links: warn
 
 markdown_extensions:
