@@ -10,7 +10,7 @@ import os
 
 import pytest
 
-from tests.support.pool import Pools
+from tests.support.pool import TEST_MODULES, Pools, check_descriptor
 
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 POOLS = Pools()
@@ -27,15 +27,22 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: about CPU ranks themselves, so left out under --gpu")
 
 
+def uses_ranks(item):
+    return item.get_closest_marker("ranks") or "on_ranks" in item.fixturenames
+
+
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if item.get_closest_marker("slow") and not config.getoption("--all"):
             return False
-        on_ranks = item.get_closest_marker("ranks") or "on_ranks" in item.fixturenames
-        return not config.getoption("--gpu") or (on_ranks and not item.get_closest_marker("cpu_only"))
+        return not config.getoption("--gpu") or (uses_ranks(item) and not item.get_closest_marker("cpu_only"))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish(session):
+    TEST_MODULES.update(item.module.__name__ for item in session.items if uses_ranks(item))
 
 
 def pytest_generate_tests(metafunc):
@@ -68,10 +75,7 @@ def on_ranks():
 
 @pytest.fixture
 def no_waiting_for_the_disk(monkeypatch):
-    def fsync(descriptor):
-        os.fstat(descriptor)
-
-    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "fsync", check_descriptor)
 
 
 def pytest_sessionfinish():

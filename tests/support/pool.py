@@ -14,12 +14,27 @@ _TEST_SECONDS = 300
 _AFTER_FAILURE_SECONDS = 5
 # Process groups that tests leave behind keep threads that poll, even while their pool is idle.
 _MOST_THREADS = 100
+# Each rank would import these with its first engine. The server passes over those that a release lacks.
+_LATE_IMPORTS = [
+    "deepspeed.compile.backend",
+    "deepspeed.moe.ep_router",
+    "deepspeed.runtime.zero.muon.original_muon",
+    "torch._inductor.compile_fx",
+    "torch.utils.cpp_extension",
+]
+TEST_MODULES = set()
+"""Those whose tests will run on ranks. The server imports them, so that no rank has to."""
 
 
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def check_descriptor(descriptor):
+    """In place of `os.fsync`, whose waiting no test can see the effect of."""
+    os.fstat(descriptor)
 
 
 def _serve(*arguments):
@@ -32,7 +47,8 @@ class Pool:
     def __init__(self, size):
         context = multiprocessing.get_context("forkserver")
         on_cpu = os.environ.get("DS_ACCELERATOR") != "cuda"  # Importing DeepSpeed starts CUDA, which can't be forked.
-        context.set_forkserver_preload(["tests.support.rank"] if on_cpu else ["torch", "torch._dynamo"])
+        everything = ["tests.support.rank", *_LATE_IMPORTS, *sorted(TEST_MODULES)]
+        context.set_forkserver_preload(everything if on_cpu else ["torch", "torch._dynamo"])
         port = free_port()
         self.pipes, self.processes = [], []
         for rank in range(size):

@@ -1,4 +1,4 @@
-"""One rank of a pool."""
+"""One rank of a pool. What this module does on import is done once, in the server that the ranks fork from."""
 
 import gc
 import importlib
@@ -9,13 +9,19 @@ import traceback
 import warnings
 
 import deepspeed
-import deepspeed.compile.backend  # The first engine would import it, in each rank.
 import pytest
 import torch
 import torch._dynamo  # It fails if first imported inside zero.Init.
 from _pytest.config import get_config
 
+import zeroload
 from tests.support import engines, hardware
+from tests.support.pool import check_descriptor
+
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+get_config([]).parse(["--noconftest"])  # So that asserts show their values here too.
+for public in zeroload.__all__:  # Each is imported at its first use, which would be in each rank.
+    getattr(zeroload, public)
 
 
 def wait_for_every_gather():
@@ -49,8 +55,7 @@ def serve(rank, size, port, pipe):
     if (deepspeed.__version_major__, deepspeed.__version_minor__) < (0, 20):
         wait_for_every_gather()
     deepspeed.init_distributed(verbose=False)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    get_config([]).parse(["--noconftest"])  # So that asserts show their values here too.
+    os.fsync = check_descriptor
     while True:
         module, name, arguments, kind = pipe.recv()
         try:
