@@ -20,7 +20,7 @@ from transformers import trainer as stock
 from zeroload.core.errors import CheckpointError
 from zeroload.core.patching import replaced, wrapped
 from zeroload.formats import survey
-from zeroload.hf.replacing import count_not_finite
+from zeroload.hf.saving import count_not_finite
 from zeroload.ranks.group import RankGroup
 from zeroload.storage import drafts, local
 from zeroload.storage import folder as folders

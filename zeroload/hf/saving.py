@@ -18,17 +18,20 @@ from transformers.trainer import PREFIX_CHECKPOINT_DIR, TRAINING_ARGS_NAME
 import zeroload
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced
-from zeroload.hf import replacing
+from zeroload.core.runs import Run
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapters
 from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, is_supported
 from zeroload.ranks.group import RankGroup
-from zeroload.storage.folder import ADAPTER_NAME, DRAFT_PREFIX
+from zeroload.storage import local
+from zeroload.storage.folder import ADAPTER_NAME, ALL_POINTS, DRAFT_PREFIX, STATE_PREFIX
 from zeroload.storage.urls import locate
 
 T = TypeVar("T")
+# Counting NaNs takes a few bytes of memory for each.
+_BLOCK_ELEMENTS = 1 << 22
 
 
 def group_of(trainer: Any, verb: str) -> RankGroup:
@@ -55,7 +58,7 @@ def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> Non
     save = partial(zeroload.save, model, timeout=trainer.args.ddp_timeout)
     for adapter, place in adapter_folders(model, folder):
         with_state = resumable and place == folder
-        overwrite = replacing.may_overwrite(group_of(trainer, "save_model"), model, place)
+        overwrite = _may_overwrite(group_of(trainer, "save_model"), model, place)
         with schedule_in_engine(trainer) if with_state else nullcontext():
             elsewhere = _frozen_adapters(engines.unwrap(model)[0], but=adapter) if with_state else None
             save(place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=_without(elsewhere))
@@ -76,7 +79,7 @@ def _without(names: set[str] | None) -> Callable[[str], str | None] | None:
 def is_this_steps_checkpoint(trainer: Any, folder: Path) -> bool:
     """Collective. Callbacks save the model into it once more, which must leave it one that resumes."""
     is_named = folder.name == f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-    has_state = on_rank_0(trainer, "save_model", lambda: is_named and replacing.has_training_state(folder))
+    has_state = on_rank_0(trainer, "save_model", lambda: is_named and _has_training_state(folder))
     return has_state and engines.is_engine(trainer.model_wrapped)
 
 
@@ -222,8 +225,45 @@ def accelerate_save_model(
         rename={"inner.": ""},
         format="safetensors" if safe_serialization else "torch",
         max_shard_size=max_shard_size,
-        overwrite=replacing.may_overwrite(
-            RankGroup("save_model", None, TIMEOUT_SECONDS), model, locate(save_directory)
-        ),
+        overwrite=_may_overwrite(RankGroup("save_model", None, TIMEOUT_SECONDS), model, locate(save_directory)),
         timeout=TIMEOUT_SECONDS,
     )
+
+
+def _has_training_state(folder: Path) -> bool:
+    names = local.list_folder(folder) if local.is_folder(folder) else ()
+    return any(name.startswith(STATE_PREFIX) and local.is_folder(folder / name) for name in names)
+
+
+def _may_overwrite(group: RankGroup, model: Any, folder: Path) -> bool:
+    """Collective. The frameworks' `save_model` overwrite any weights, and have no `overwrite=`.
+
+    A refusal at the end of a run would lose the model that was just trained, so ours overwrite too, unless that costs
+    training state or finite weights.
+    """
+    with group.assembled():
+        has_weights = group.rank == 0 and any(local.is_file(folder / name) for name in ALL_POINTS)
+        if not group.share("looking at the folder", has_weights and not _has_training_state(folder)):
+            return False
+        return not group.rendezvous("looking for NaN", any(count_not_finite(model)), any)
+
+
+def count_not_finite(model: Any) -> tuple[int, int]:
+    """The NaNs and the infinities in this rank's share of what is trained."""
+    counts: dict[torch.device, torch.Tensor] = {}
+    for values in _trained_values(model):
+        found = torch.stack([values.isnan().sum(), values.isinf().sum()])
+        counts[values.device] = found + counts.get(values.device, 0)
+    return sum(int(one[0]) for one in counts.values()), sum(int(one[1]) for one in counts.values())
+
+
+def _trained_values(module: Any) -> Iterator[torch.Tensor]:
+    try:
+        model = LiveModel(module, dist.group.WORLD)
+    except UnsupportedError:
+        yield from (getattr(one, "ds_tensor", one).detach() for one in module.parameters() if one.requires_grad)
+        return
+    for piece in (shard.weight for _, shard in model.held() if shard.tensor.requires_grad):
+        for start in range(piece.run.offset, piece.run.stop, _BLOCK_ELEMENTS):
+            run = Run(start, min(_BLOCK_ELEMENTS, piece.run.stop - start))
+            yield piece.read(run)
