@@ -13,10 +13,9 @@ from transformers.trainer_utils import get_last_checkpoint
 import zeroload.hf
 from tests.support import engines, internals
 from tests.support import transformers_models as hf
+from tests.support.folders import Killed
 from tests.support.frameworks import accelerate_on_cpu, arguments, samples
 from tests.support.hosts import spread
-from zeroload.hf.checkpoints import CheckpointDraft
-from zeroload.ranks.group import RankGroup
 
 
 class StopAt(transformers.TrainerCallback):
@@ -62,12 +61,6 @@ def assert_close(actual, expected):
 
 def checkpoints(run):
     return sorted(name for name in os.listdir(run) if (run / name).is_dir())
-
-
-@pytest.fixture
-def folder(tmp_path):
-    hf.tiny("tied").save_pretrained(tmp_path / "base")
-    return tmp_path
 
 
 def test_a_run_stopped_on_three_ranks_ends_on_two_with_its_best_model(on_ranks, folder):
@@ -142,10 +135,6 @@ def test_the_best_model_at_the_end_from_weights_alone(folder, adapter):
     assert not checkpoints(folder / "run" / "checkpoint-2")
     with engines.all_raise(zeroload.CheckpointError, "holds no optimizer state"):
         train(folder, resume=folder / "run" / "checkpoint-2", adapter=adapter, out="again")
-
-
-class Killed(BaseException):
-    pass
 
 
 class Subclass(transformers.Trainer):
@@ -270,28 +259,3 @@ def test_hosts_with_their_own_disks_resume(folder, monkeypatch):
     train(Path(), stop=2)
     assert os.listdir("run") == ["checkpoint-2"]
     assert_close(train(Path(), resume="run/checkpoint-2"), unbroken)
-
-
-def test_two_jobs_never_share_a_draft_and_a_replaced_checkpoint_is_not_lost(tmp_path):
-    def draft():
-        made = CheckpointDraft(RankGroup("save", None, 1), tmp_path / "checkpoint-2", False)
-        made.folder.mkdir()
-        return made
-
-    earlier, later = draft(), draft()
-    earlier.folder.mkdir(parents=True)  # As the stock Trainer would, going on.
-    with pytest.raises(zeroload.CheckpointError, match="another job"):
-        earlier.publish(RankGroup("save", None, 1))
-    (later.folder / "trainer_state.json").write_text("later")
-    later.publish(RankGroup("save", None, 1))
-
-    def die_after_the_first(*paths, rename=os.rename):
-        rename(*paths)
-        raise Killed
-
-    killed = draft()
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(os, "rename", die_after_the_first)
-        killed.publish(RankGroup("save", None, 1))
-    draft()
-    assert (tmp_path / "checkpoint-2" / "trainer_state.json").read_text() == "later"

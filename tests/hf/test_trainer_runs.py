@@ -23,12 +23,6 @@ from tests.support.frameworks import accelerate_on_cpu, arguments, samples
 pytestmark = pytest.mark.ranks(2, hardware="cpu")
 
 
-@pytest.fixture
-def folder(tmp_path):
-    hf.tiny("tied").save_pretrained(tmp_path / "base")
-    return tmp_path
-
-
 class OnStep(transformers.TrainerCallback):
     def __init__(self, step, action):
         self.step, self.action = step, action

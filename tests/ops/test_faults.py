@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 import zeroload
-from tests.ops.test_hosts import in_shards
 from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, from_all_ranks, on_first_rank
+from tests.support.folders import in_shards
 from tests.support.hosts import spread
 from tests.support.models import untied, weights
 from zeroload import CheckpointError

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 import zeroload
-from tests.ops.test_sources import save_shards
 from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, from_all_ranks, on_first_rank, step, written
+from tests.support.folders import save_shards
 from tests.support.hosts import spread
 from tests.support.models import Net, untied, weights
 from tests.support.training import progress, save, start

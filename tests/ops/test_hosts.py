@@ -8,25 +8,20 @@ import huggingface_hub
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 
 import zeroload
 from tests.storage.test_hub import server  # noqa: F401
 from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, from_all_ranks, masters, step
+from tests.support.folders import in_shards
 from tests.support.hosts import spread
 from tests.support.models import Stack, untied, weights
 from tests.support.training import moments, progress, start
 from zeroload import CheckpointError, RankError
 
 ONE_GROUP = {"model_parameters": "one group"}
-
-
-def in_shards(folder):
-    paths = [path for path in Path(folder).glob("*model*") if path.suffix in (".safetensors", ".bin")]
-    shards = [load_file(path) if path.suffix == ".safetensors" else torch.load(path) for path in paths]
-    return {name: value for shard in shards for name, value in shard.items()}
 
 
 @pytest.mark.ranks(3)

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 import zeroload
-from tests.ops.test_sources import save_shards
 from tests.support import engines
 from tests.support.engines import all_raise, assert_holds, assert_same, on_first_rank, seen, snapshot, written
+from tests.support.folders import save_shards
 from tests.support.models import Net, untied, weights
 
 

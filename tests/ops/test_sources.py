@@ -1,6 +1,5 @@
 """Every kind of source, into a partitioned engine."""
 
-import json
 import os
 
 import pytest
@@ -12,6 +11,7 @@ from torch import nn
 import zeroload
 from tests.support import engines, internals
 from tests.support.engines import all_raise, assert_holds, assert_same, on_first_rank, seen, step, written
+from tests.support.folders import save_shards
 from tests.support.models import Net, Stack, untied, weights
 from zeroload.core import dtypes
 
@@ -21,14 +21,6 @@ def strided(state):
         return tensor.t().contiguous().t() if tensor.dim() == 2 else torch.stack([tensor, tensor], -1)[..., 1]
 
     return {name: view(tensor) for name, tensor in state.items()}
-
-
-def save_shards(state, folder):
-    folder.mkdir()
-    names = {name: f"part{at % 3}.safetensors" for at, name in enumerate(state)}
-    for shard in set(names.values()):
-        save_file({name: state[name].clone() for name in state if names[name] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": names}))
 
 
 WRITERS = {

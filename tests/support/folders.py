@@ -1,11 +1,14 @@
 """Looking at what saves leave in a folder, and killing one without a process of its own."""
 
 import itertools
+import json
 import os
 import threading
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from zeroload.storage import drafts
 
@@ -24,6 +27,20 @@ def catalog_of(folder):
 
 def tags_in(run):
     return {path.name for path in run.iterdir() if path.is_dir()}
+
+
+def save_shards(state, folder):
+    folder.mkdir()
+    names = {name: f"part{at % 3}.safetensors" for at, name in enumerate(state)}
+    for shard in set(names.values()):
+        save_file({name: state[name].clone() for name in state if names[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": names}))
+
+
+def in_shards(folder):
+    paths = [path for path in Path(folder).glob("*model*") if path.suffix in (".safetensors", ".bin")]
+    shards = [load_file(path) if path.suffix == ".safetensors" else torch.load(path) for path in paths]
+    return {name: value for shard in shards for name, value in shard.items()}
 
 
 def killed_before(moment, save):
