@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError
 from zeroload.core.reports import format_bytes
+from zeroload.formats.table import FORMATS
 from zeroload.ops import inspect as inspecting
 from zeroload.ops import open
-from zeroload.storage.local import SourceError
+from zeroload.storage.base import SourceError
 from zeroload.storage.urls import shown
 
 _OK, _NOT_OK, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 0, 1, 2, 130, 141
@@ -68,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         "destination", help="a .safetensors, .bin, .pt or .pth file, or a folder; on a disk or at s3://"
     )
     convert.add_argument("--dtype", metavar="fp32|bf16|fp16", help="cast floating-point tensors (default: keep)")
-    convert.add_argument("--format", choices=["safetensors", "torch"], help="for a folder (default: safetensors)")
+    convert.add_argument("--format", choices=FORMATS, help="for a folder (default: safetensors)")
     convert.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="for a folder (default: 5GB)")
     convert.add_argument("--base", action="append", default=[], help="a checkpoint with what the source lacks")
     convert.add_argument("--rename", action="append", type=_rule, metavar="OLD=NEW", help="change a prefix")

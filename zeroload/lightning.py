@@ -24,7 +24,7 @@ from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported
 from zeroload.ops.resume import CLIENT_STATE, resume_into
 from zeroload.ops.training.positional import with_optimizer
 from zeroload.ranks.group import RankGroup
-from zeroload.storage.local import Files, list_folder
+from zeroload.storage.fs import Files, list_folder
 from zeroload.transfer.memory import as_tensor
 
 __all__ = ["DeepSpeedStrategy"]

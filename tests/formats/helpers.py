@@ -1,21 +1,22 @@
-"""Reading and writing through the format layer, and comparing with torch's tensors bit for bit."""
+"""Reading and writing checkpoints, and comparing with torch's tensors bit for bit."""
 
+import contextlib
 import io
-import random
+import os
+import tempfile
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
+import zeroload
 from zeroload.core import dtypes
-from zeroload.formats import layout, plain, writing
-from zeroload.formats.destination import Destination
-from zeroload.formats.detect import read
-from zeroload.transfer.memory import as_stored, as_tensor
+from zeroload.core.catalog import Facts
+from zeroload.formats import plain
+from zeroload.transfer.memory import as_tensor
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
-IDENTITY = layout.Identity("0" * 12)
 ALL_DTYPES = [getattr(torch, name) for name in sorted(dtypes.ITEMSIZE) if hasattr(torch, name)]
 
 
@@ -51,8 +52,20 @@ def values(catalog):
     return plain.thaw(catalog.tensors | catalog.extra_state, as_tensor)
 
 
+def read(path, **options):
+    """The description behind `open`, for what the mapping doesn't show. A `Path` is never taken for a Hub id."""
+    return zeroload.open(Path(path), **options)._catalog
+
+
 def loaded(path, **options):
-    return values(read(Path(path), **options))
+    return dict(zeroload.open(Path(path), **options))
+
+
+def bytes_read(monkeypatch):
+    """A list that gets the size of each read from a disk."""
+    counts, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: (counts.append(count := preadv(*given)), count)[1])
+    return counts
 
 
 def noise(shape, dtype=torch.float32, seed=0):
@@ -90,42 +103,16 @@ def with_pickle(path, pickled):
     return rezip(path, lambda name, data: (name, pickled if name.endswith("data.pkl") else data))
 
 
-def plan(destination, state, format=None, max_shard_size="5GB"):
-    ties = {}
-    for name, value in state.items():
-        if isinstance(value, torch.Tensor):
-            ties.setdefault(id(value), []).append(name)
-    tensors = {tuple(names): state[names[0]] for names in ties.values()}
-    entries = [layout.Entry(names, tuple(t.shape), dtypes.from_torch(t.dtype)) for names, t in tensors.items()]
-    extra = {name: plain.freeze(value, as_stored) for name, value in state.items() if not torch.is_tensor(value)}
-    return layout.plan(
-        destination, entries, layout.Extras(extra), format, max_shard_size, Destination(destination).new_identity()
-    )
-
-
-def fill(planned, folder, state, writers=3, seed=0):
-    """Cut every tensor at random, and have several writers write the parts in a random order."""
-    chance = random.Random(seed)
-    parts = []
-    for index, entry in enumerate(planned.entries):
-        tensor = state[entry.names[0]]
-        data, size = memoryview(raw(tensor)), tensor.element_size()
-        cuts = sorted([0, tensor.numel(), *(chance.randint(0, tensor.numel()) for _ in range(writers))])
-        parts += [(index, a, data[a * size : b * size]) for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
-    chance.shuffle(parts)
-    checksums = []
-    for number in range(writers):
-        with writing.Writer(planned, folder) as writer:
-            for part in parts[number::writers]:
-                writer.write(*part)
-            checksums.append(writer.finish())
-    writing.seal(planned, folder, writing.merge_checksums(checksums))
-
-
-def write(destination, state, format=None, max_shard_size="5GB", side_files=None, overwrite=False, **options):
-    planned = plan(destination, state, format, max_shard_size)
-    target = Destination(destination, overwrite=overwrite)
-    with target.draft(planned) as draft:
-        fill(planned, draft.folder, state, **options)
-        target.publish(draft, planned, side_files or {}, {})
-    return planned
+def write(destination, state, format=None, max_shard_size="5GB", side_files=None, **options):
+    """Returns the files' paths."""
+    with tempfile.TemporaryDirectory() if side_files else contextlib.nullcontext() as source:
+        if source:
+            (Path(source) / "pytorch_model.bin").write_bytes(saved(io.BytesIO(), state).getvalue())
+            for name, data in side_files.items():
+                (Path(source) / name).write_bytes(data)
+        options |= {"format": format, "max_shard_size": max_shard_size, "progress": False}
+        opened, first = zeroload.open(source or state), {}
+        for name in () if source else opened._catalog.tensors:  # `open` takes a mapping's tensors as untied.
+            opened._catalog.tensors[name] = first.setdefault(id(state[name]), opened._catalog.tensors[name])
+        opened._catalog.facts = Facts(writer="zeroload")  # Empty tensors are meant.
+        return zeroload.convert(opened, destination, **options).files

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zeroload.formats import blocks
+from zeroload.formats import views
 from zeroload.transfer.memory import as_stored
 
 
@@ -36,14 +36,14 @@ def box(origin, sizes):
 def test_any_run_of_any_tiling(tiling, data):
     shape, extents = tiling
     whole = torch.arange(torch.Size(shape).numel(), dtype=torch.int32).view(shape)
-    assert blocks.tiles(shape, extents)
-    parts = [blocks.Block(*extent, as_stored(whole[box(*extent)])) for extent in extents]
+    assert views.tiles(shape, extents)
+    parts = [views.Block(*extent, as_stored(whole[box(*extent)])) for extent in extents]
     start, stop = sorted(data.draw(st.integers(0, whole.numel())) for _ in range(2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "_BUFFER_BYTES", data.draw(st.sampled_from([4, 28, 4096])))
+        patch.setattr(views, "_BUFFER_BYTES", data.draw(st.sampled_from([4, 28, 4096])))
         for start, stop in ((start, stop), (0, whole.numel())):  # noqa: B020
             found = bytearray(4 * (stop - start))
-            blocks.Assembled(shape, "int32", parts).read(start, memoryview(found))
+            views.Assembled(shape, "int32", parts).read(start, memoryview(found))
             assert found == whole.flatten()[start:stop].numpy().tobytes()
 
 
@@ -55,4 +55,4 @@ def test_blocks_tile_only_if_they_hold_each_element_once():
         expected[:2, :2] = 1
         for extent in chosen:
             counts[box(*extent)] += 1
-        assert blocks.tiles((2, 2), chosen) == torch.equal(counts, expected)
+        assert views.tiles((2, 2), chosen) == torch.equal(counts, expected)

@@ -8,13 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.formats.helpers import SHARED, assert_same, needs_shared
+import zeroload
+from tests.formats.helpers import SHARED, assert_same, needs_shared, read
 from zeroload import CheckpointError, convert
-from zeroload.formats.deepspeed import files
+from zeroload.formats.deepspeed import states
 from zeroload.formats.deepspeed.checkpoint import ZeroCheckpoint
-from zeroload.formats.detect import read
-from zeroload.ops import open
-from zeroload.storage.local import Files
+from zeroload.storage.fs import Files
 from zeroload.transfer.memory import as_tensor
 
 pytestmark = needs_shared("corpus")
@@ -43,18 +42,18 @@ def truth(case, file="expected", suffix=""):
 @pytest.mark.parametrize("case", ABOUT)
 def test_weights(case):
     about, (expected, lost) = ABOUT[case], truth(case)
-    with open.open(CORPUS / case / "checkpoint") as opened:
+    with zeroload.open(CORPUS / case / "checkpoint") as opened:
         assert_same(opened, expected)
         is_nameless = "exclude-frozen" in case  # Those files don't hold even the names.
         assert set(opened.unreadable) == (set() if is_nameless else lost)
         assert bool(opened._catalog.incomplete) == is_nameless
         facts = opened._catalog.facts
-    assert (facts["stage"], facts["ranks"], facts["step"]) == (
+    assert (facts.stage, facts.ranks, facts.step) == (
         about["stage"],
         about["world_size"],
         about["global_steps"],
     )
-    assert facts["release"] == ("not recorded" if about["release"].startswith("0.3.") else about["release"])
+    assert facts.release == ("not recorded" if about["release"].startswith("0.3.") else about["release"])
 
 
 @pytest.mark.parametrize("case", [case for case in ABOUT if ABOUT[case]["moments_recoverable"]])
@@ -64,7 +63,7 @@ def test_moments(case):
         if case in SPLIT:
             found = read(tag).training().moments[key]
         else:
-            (shard,) = ZeroCheckpoint(Files(), files.classify(tag, set(os.listdir(tag)))).shards
+            (shard,) = ZeroCheckpoint(Files(), states.classify(tag, set(os.listdir(tag)))).shards
             found = shard.with_ties(shard.masters.moments(key))
         expected, _ = truth(case, "expected_optimizer", f".{key}")
         assert_same({name: as_tensor(moment) for name, moment in found.items()}, expected)
@@ -77,7 +76,7 @@ def test_a_split_model_is_never_read_in_part(case, tmp_path):
         path.parent.chmod(0o755)
         path.rename(tmp_path / "aside")
         try:
-            opened = open.open(run)
+            opened = zeroload.open(run)
         except CheckpointError:
             pass
         else:
@@ -97,4 +96,4 @@ def test_swapped_rank_files_are_noticed_in_every_release(case, tmp_path):
     first.write_bytes(second.read_bytes())
     second.write_bytes(data)
     with pytest.raises(CheckpointError, match=second.name):
-        open.open(run)
+        zeroload.open(run)

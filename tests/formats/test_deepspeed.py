@@ -10,17 +10,15 @@ from torch import nn
 
 import zeroload
 from tests.formats import runs
-from tests.formats.helpers import assert_same, loaded, values, weights, write
+from tests.formats.helpers import assert_same, bytes_read, loaded, read, values, weights, write
 from tests.formats.runs import truth
 from tests.support import engines
 from tests.support.models import Net, Stack
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError
 from zeroload.core.runs import Run
 from zeroload.formats import rounding
-from zeroload.formats.detect import read
 from zeroload.ops import open
 from zeroload.ops.convert import convert
-from zeroload.storage.local import File
 from zeroload.transfer.memory import as_stored, as_tensor
 
 TAG = "global_step2"
@@ -59,7 +57,7 @@ def test_the_whole_model_and_its_moments(trained, setup):
     catalog = read(run)
     assert_same(values(catalog), truth(run))
     assert catalog.tensors["head.weight"] is catalog.tensors["embed.weight"]
-    assert (catalog.facts["stage"], catalog.facts["ranks"], catalog.facts["step"]) == (int(setup[0]), 3, 2)
+    assert (catalog.facts.stage, catalog.facts.ranks, catalog.facts.step) == (int(setup[0]), 3, 2)
     assert (catalog.notes, catalog.unreadable, catalog.incomplete) == ([], {}, None)
     if expected := truth(run, "exp_avg"):
         moments = catalog.training().moments["exp_avg"]
@@ -280,8 +278,8 @@ def wide():
 
 
 def test_conversion_reads_the_masters_and_not_the_moments(trained, tmp_path, monkeypatch):
-    run, counts, read_into = trained("3-bf16", make=wide, steps=1), [], File.read_into
-    monkeypatch.setattr(File, "read_into", lambda f, at, into: (counts.append(len(into)), read_into(f, at, into))[1])
+    run = trained("3-bf16", make=wide, steps=1)
+    counts = bytes_read(monkeypatch)
     convert(run, tmp_path / "out.bin")
     assert sum(counts) < 0.35 * sum(path.stat().st_size for path in run.glob("*/*optim_states.pt"))
     assert_same(torch.load(tmp_path / "out.bin"), truth(run))

@@ -14,11 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import zeroload
-from tests.formats.helpers import assert_same, loaded, noise
+from tests.formats.helpers import assert_same, loaded, noise, read
 from tests.support import engines
 from tests.support.models import Net, weights
 from zeroload import CheckpointError, UnsupportedError, convert
-from zeroload.formats.detect import read
 
 PLACEMENTS = {"rows": Shard(0), "columns": Shard(1), "cube": Shard(1), "short": Shard(0), "everywhere": Replicate()}
 
@@ -50,7 +49,7 @@ def copy(folder, tmp_path):
 
 def test_the_model_is_taken_and_key_picks_another_dict(folder, tmp_path):
     catalog = read(folder)
-    assert "not 'optimizer'" in catalog.notes[0] and catalog.facts["shards"] == 3
+    assert "not 'optimizer'" in catalog.notes[0] and catalog.facts.shards == 3
     for check in catalog.checks:
         check()
     assert_same(loaded(folder), whole())

@@ -11,13 +11,11 @@ from torch import nn
 
 import zeroload
 from tests.formats import split_runs
-from tests.formats.helpers import assert_same, loaded, values
+from tests.formats.helpers import assert_same, bytes_read, loaded, read, values
 from tests.formats.split_runs import Block, Mixture, autoep, autotp, mixtral, mixture, pipeline, sequential, truth
 from tests.support import engines
 from tests.support.hosts import spread
 from zeroload import CheckpointError, UnsupportedError, convert
-from zeroload.formats.detect import read
-from zeroload.storage.local import File
 from zeroload.transfer.memory import as_tensor
 
 MODEL = "mp_rank_{:02}_model_states.pt"
@@ -89,7 +87,7 @@ def test_convert_gives_the_unsplit_model(saved, maker, plain, setup, ranks, opti
     assert_same(state, truth(plain, setup))
     plain().load_state_dict(state)
     catalog = read(tag)
-    assert (catalog.unreadable, catalog.incomplete, catalog.facts["ranks"]) == ({}, None, ranks)
+    assert (catalog.unreadable, catalog.incomplete, catalog.facts.ranks) == ({}, None, ranks)
     if setup[0] != "3":
         assert_same(loaded(tag, key="module"), truth(plain, setup, rounded=True))
     if setup[0] != "0":
@@ -244,8 +242,8 @@ def test_shards_without_a_true_record_are_refused(copy, change, kind, message):
 
 
 def test_a_row_of_a_tensor_parallel_weight_reads_only_that_row(saved, monkeypatch):
-    stored, counts, read_into = read(saved(autotp, "2-bf16")).tensors["down.weight"], [], File.read_into
-    monkeypatch.setattr(File, "read_into", lambda f, at, into: (counts.append(len(into)), read_into(f, at, into))[1])
+    stored = read(saved(autotp, "2-bf16")).tensors["down.weight"]
+    counts = bytes_read(monkeypatch)
     row = torch.empty(6)
     stored.read(12, row.view(torch.uint8).numpy().data)
     assert torch.equal(row, truth(Block, "2-bf16")["down.weight"][2])

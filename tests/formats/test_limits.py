@@ -10,10 +10,9 @@ import zipfile
 import pytest
 import torch
 
-from tests.formats.helpers import noise, rezip, saved, values, with_pickle, write
+from tests.formats.helpers import noise, read, rezip, saved, values, with_pickle, write
 from zeroload import CheckpointError, UnsupportedError
 from zeroload.core import limits
-from zeroload.formats.detect import read
 
 TENSOR = (
     b"ctorch._utils\n_rebuild_tensor_v2\n((X\7\0\0\0storagectorch\nFloatStorage\nX\1\0\0\0000X\3\0\0\0cpuK\4tQ"
@@ -52,15 +51,13 @@ ATTACKS = {
 }
 # Reads a file in a process that can't use much memory, nor loop for ever unnoticed.
 CAPPED = """
-import pathlib, resource, sys
-from zeroload import CheckpointError
-from zeroload.formats.reading import read
+import pathlib, resource, sys, zeroload
 resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 try:
-    contents = read(pathlib.Path(sys.argv[1]))
-    print(len(contents.tensors), "tensors", contents.unreadable)
-except CheckpointError as error:
+    contents = zeroload.open(pathlib.Path(sys.argv[1]))
+    print(len(contents), "tensors", dict(contents.unreadable))
+except zeroload.CheckpointError as error:
     print(str(error).replace(sys.argv[1], ""))
 """
 
@@ -74,7 +71,9 @@ def test_the_handmade_pickle_is_a_real_one(tmp_path):
     assert torch.equal(torch.load(with_pickle(tmp_path / "w", SMALL + b"."), weights_only=False), torch.arange(4.0))
 
 
-@pytest.mark.parametrize("attack", ATTACKS)
+@pytest.mark.parametrize(
+    "attack", [pytest.param(name, marks=[pytest.mark.slow] * (name == "endless objects")) for name in ATTACKS]
+)
 def test_hostile_pickles(tmp_path, attack):
     pickled, expected = ATTACKS[attack]
     assert expected in outcome(with_pickle(tmp_path / "w", pickled))
@@ -107,7 +106,7 @@ def test_a_pickle_over_the_limit_is_not_decompressed(tmp_path, monkeypatch):
 def test_mutated_files(tmp_path, kind):
     base = noise((3, 4))
     state = {"a": base, "tied": base, "b": noise((2,), torch.int16), "_extra_state": {"k": [1.5, b"x", {2}, base]}}
-    path = write(tmp_path / ("w" if kind == "index" else f"w.{kind}"), state, max_shard_size=1).paths[-1]
+    path = write(tmp_path / ("w" if kind == "index" else f"w.{kind}"), state, max_shard_size=1)[-1]
     if kind in ("legacy", "deflated"):
         path = saved(tmp_path / "file", state | {"t": base.t()}, _use_new_zipfile_serialization=kind != "legacy")
     if kind == "deflated":

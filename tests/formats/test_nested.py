@@ -7,10 +7,9 @@ import io
 import pytest
 import torch
 
-from tests.formats.helpers import assert_same, comparable, saved, values
+from tests.formats.helpers import assert_same, comparable, read, saved, values
 from zeroload import CheckpointError
 from zeroload.formats import nested, plain
-from zeroload.formats.detect import read
 from zeroload.transfer.memory import as_stored, as_tensor
 
 A, B = torch.ones(2), torch.zeros(3)

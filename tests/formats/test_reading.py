@@ -10,11 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.formats.helpers import SHARED, assert_same, loaded, needs_shared, saved, values, weights, write
+from tests.formats.helpers import SHARED, assert_same, loaded, needs_shared, read, saved, values, weights, write
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError
 from zeroload.formats import detect
-from zeroload.formats.detect import read
-from zeroload.storage import local
 
 INDEX = "model.safetensors.index.json"
 SAVERS = {
@@ -225,7 +223,7 @@ def test_a_save_between_the_index_and_its_shards_is_noticed(tmp_path, monkeypatc
 
 
 def test_a_save_after_opening_leaves_the_old_weights_readable(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "_PERMITS", [None] * 10)
+    monkeypatch.setattr("zeroload.storage.disk._PERMITS", [None] * 10)
     write(tmp_path, weights(1), max_shard_size=1)
     catalog = read(tmp_path)
     write(tmp_path, weights(2), max_shard_size=1)

@@ -9,11 +9,10 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_optimizer_state
 from torch import nn
 
-from tests.formats.helpers import assert_same, loaded, values
+from tests.formats.helpers import assert_same, loaded, read, values
 from tests.support import engines
 from tests.support.models import Stack
 from zeroload import CheckpointError
-from zeroload.formats.detect import read
 from zeroload.transfer.memory import as_tensor
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]

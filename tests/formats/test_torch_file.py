@@ -13,12 +13,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.formats.helpers import ALL_DTYPES, assert_same, loaded, noise, raw, rezip, saved, values, weights
+from tests.formats.helpers import (
+    ALL_DTYPES,
+    assert_same,
+    bytes_read,
+    loaded,
+    noise,
+    raw,
+    read,
+    rezip,
+    saved,
+    values,
+    weights,
+)
 from zeroload import CheckpointError, UnsupportedError
 from zeroload.formats import views
-from zeroload.formats.detect import read
 from zeroload.formats.torch import archive
-from zeroload.storage.local import File
 
 BOTH_FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
@@ -35,13 +45,6 @@ def run_of(stored, offset, length):
     data = bytearray(length * (stored.nbytes // stored.numel))
     stored.read(offset, memoryview(data))
     return bytes(data)
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    counts, read_into = [], File.read_into
-    monkeypatch.setattr(File, "read_into", lambda f, at, into: (counts.append(len(into)), read_into(f, at, into))[1])
-    return counts
 
 
 @BOTH_FORMATS
@@ -101,25 +104,25 @@ def test_any_run_of_any_strided_view(tmp_path_factory, data):
         assert run_of(stored, offset, length) == raw(view.reshape(-1)[offset : offset + length])
 
 
-def test_a_transposed_tensor_read_by_slices_is_read_once(tmp_path, bytes_read):
+def test_a_transposed_tensor_read_by_slices_is_read_once(tmp_path, monkeypatch):
     view = noise((300, 8000)).t()
     stored = read(saved(tmp_path / "w", view)).tensors["tensor"]
-    bytes_read.clear()
+    counts = bytes_read(monkeypatch)
     step = view.numel() // 20
     assert b"".join(run_of(stored, offset, step) for offset in range(0, view.numel(), step)) == raw(view)
-    assert sum(bytes_read) == view.nbytes
+    assert sum(counts) == view.nbytes
 
 
-def test_a_deflated_archive_reads_in_any_order_and_goes_on_where_it_was(tmp_path, monkeypatch, bytes_read):
+def test_a_deflated_archive_reads_in_any_order_and_goes_on_where_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "_CHUNK_BYTES", 10_000)
     monkeypatch.setattr(archive, "_STATE_EVERY_BYTES", 50_000)
     state = {"noise": noise((200_000,)), "zeros": torch.zeros(300_000), "t": noise((30, 20)).t(), "none": torch.ones(0)}
     path = rezip(saved(tmp_path / "w", state))
     assert_same(loaded(path), state)
     stored, offsets = read(path).tensors["noise"], list(range(0, 200_000, 5_000))
-    bytes_read.clear()
+    counts = bytes_read(monkeypatch)
     assert b"".join(run_of(stored, offset, 5_000) for offset in offsets) == raw(state["noise"])
-    assert sum(bytes_read) < 1.1 * state["noise"].nbytes
+    assert sum(counts) < 1.1 * state["noise"].nbytes
     assert not stored.reads_ahead  # Each thread would inflate it from its start.
     random.Random(0).shuffle(offsets)
     for offset in offsets:

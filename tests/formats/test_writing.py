@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,20 +17,18 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from tests.formats.helpers import ALL_DTYPES, IDENTITY, assert_same, loaded, noise, plan, raw, weights, write
+from tests.formats.drafts import drafted, shuffled_runs
+from tests.formats.helpers import ALL_DTYPES, assert_same, loaded, noise, raw, read, weights, write
 from zeroload import CheckpointError, UnsupportedError
-from zeroload.formats import layout, writing
-from zeroload.formats.detect import read
-from zeroload.storage.publish import Draft
+from zeroload.formats import layout, writer
 
 TORCH_ONLY = ("torch.bits", "torch.complex32", "torch.complex128")
 IN_BOTH = [dtype for dtype in ALL_DTYPES if not str(dtype).startswith(TORCH_ONLY)]
 BOTH_FILES = pytest.mark.parametrize("name", ["w.safetensors", "w.bin"])
 
 names = st.text(max_size=6).filter(lambda name: name not in ("__metadata__", "model", "module"))
-tensors = st.builds(
-    noise, st.lists(st.integers(0, 4), min_size=1, max_size=3), st.sampled_from(IN_BOTH), st.integers(0, 99)
-)
+shapes = st.lists(st.integers(0, 4), min_size=1, max_size=3)
+tensors = st.builds(noise, shapes, st.sampled_from(IN_BOTH), st.integers(0, 99))
 keys = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.text(max_size=4) | st.binary(max_size=4)
 plain_data = st.recursive(
     keys | st.integers() | st.floats() | tensors | st.sets(keys, max_size=3),
@@ -48,25 +47,24 @@ plain_data = st.recursive(
     extra=st.lists(plain_data, max_size=3),
     format=st.sampled_from(["safetensors", "torch"]),
     shard_size=st.integers(1, 400),
-    seed=st.integers(0, 99),
 )
-def test_random_state_dicts_round_trip(tmp_path_factory, state, extra, format, shard_size, seed):
+def test_random_state_dicts_round_trip(tmp_path_factory, state, extra, format, shard_size):
     folder = tmp_path_factory.getbasetemp() / "round trip"  # Shared, so each save also replaces another.
     stored = dict(state)
     state = state | {f"alias of {name}": state[name] for name in list(state)[:1]} | {"a._extra_state": extra}
-    planned = write(folder, state, format, shard_size, overwrite=True, seed=seed)
-    assert sorted(folder.iterdir()) == sorted(planned.paths)
+    paths = write(folder, state, format, shard_size, overwrite=True)
+    assert sorted(folder.iterdir()) == sorted(paths)
     assert_same(loaded(folder), state)
     stock = {}
-    for path in planned.paths:
+    for path in paths:
         if path.suffix == ".bin":
             assert zipfile.ZipFile(path).testzip() is None
             stock |= torch.load(path, weights_only=True)
         elif path.suffix == ".safetensors":
             stock |= load_file(path)
     assert_same(stock, state if format == "torch" else stored)
-    if len(planned.paths) > 1:
-        assert json.loads(planned.paths[-1].read_text())["weight_map"].keys() == stock.keys()
+    if len(paths) > 1:
+        assert json.loads(paths[-1].read_text())["weight_map"].keys() == stock.keys()
 
 
 @pytest.mark.parametrize("mmap", [False, True])
@@ -91,15 +89,22 @@ def test_safetensors_stores_a_tie_once_under_its_first_name(tmp_path):
     assert not metadata
 
 
+@BOTH_FILES
+@pytest.mark.parametrize("seed", range(20))
+def test_several_writers_with_runs_in_any_order_give_the_bytes_of_one(tmp_path, name, seed):
+    state = weights() | {"none": torch.empty(0), "bytes": noise((11,), torch.int8)}
+    with drafted(tmp_path / "many" / name, state, writers=3) as writers:
+        for number, run in enumerate(shuffled_runs(state, seed)):
+            writers[number % 3].write(*run)
+    assert (tmp_path / "many" / name).read_bytes() == write(tmp_path / name, state)[0].read_bytes()
+
+
 def test_zip64_sizes_and_offsets(tmp_path):
     """The large tensor is all zeros, so it can stay a hole in the file."""
     huge, last = (1 << 32) + 64, torch.arange(5.0)
-    entries = [layout.Entry(("huge",), (huge,), "uint8"), layout.Entry(("last",), (5,), "float32")]
-    planned = layout.plan(tmp_path / "w.bin", entries, layout.Extras(), None, 1, IDENTITY)
-    with Draft(planned) as draft, writing.Writer(planned, draft.folder) as writer:
-        writer.write(1, 0, memoryview(raw(last)))
-        writing.seal(planned, draft.folder, writing.merge_checksums([writer.finish(), huge.to_bytes(8, "little")]))
-        draft.publish({})
+    state = {"huge": torch.empty(huge, dtype=torch.uint8, device="meta"), "last": last}
+    with drafted(tmp_path / "w.bin", state, unwritten_bytes=huge) as (one,):
+        one.write(1, 0, memoryview(raw(last)))
     stock = torch.load(tmp_path / "w.bin", weights_only=True, mmap=True)
     assert stock["huge"].shape == read(tmp_path / "w.bin").tensors["huge"].shape == (huge,)
     assert torch.equal(stock["last"], last)
@@ -110,7 +115,7 @@ def test_zip64_sizes_and_offsets(tmp_path):
 @BOTH_FILES
 def test_more_tensors_than_a_plain_zip_has_room_for(tmp_path, name):
     state = {f"w{number}": tensor for number, tensor in enumerate(torch.arange(70_000).split(1))}
-    write(tmp_path / name, state, writers=1)
+    write(tmp_path / name, state)
     assert_same(load_file(tmp_path / name) if "safe" in name else torch.load(tmp_path / name), state)
     assert_same(loaded(tmp_path / name), state)
 
@@ -119,31 +124,29 @@ def test_shifted_crcs_add_up():
     chance = random.Random(0)
     for size in (1, 3, 4, 5, 1000, 3_000_001):
         head, tail = chance.randbytes(9), chance.randbytes(size)
-        assert writing.shift_crc(zlib.crc32(head), size) ^ zlib.crc32(tail) == zlib.crc32(head + tail)
+        assert writer.shift_crc(zlib.crc32(head), size) ^ zlib.crc32(tail) == zlib.crc32(head + tail)
 
 
-def test_a_layout_does_not_depend_on_the_process():
-    code = """if True:
-        import pathlib, zeroload.formats.layout as layout
+def test_a_file_does_not_depend_on_the_process(tmp_path):
+    code = f"""if True:
+        import zeroload
         for name in ("w.bin", "w.safetensors"):
-            extras = layout.Extras({"_extra_state": {"a", "b", "c", "d", ("e",)}})
-            planned = layout.plan(pathlib.Path(name), [], extras, None, 1, layout.Identity(""))
-            print(list(planned.files[0].frame.parts([])))
+            (path,) = zeroload.convert("{tmp_path}/source.pt", "{tmp_path}/" + name, progress=False).files
+            print(path.read_bytes())
     """
+    torch.save({"_extra_state": {"a", "b", "c", "d", ("e",)}}, tmp_path / "source.pt")
     environments = [os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": os.pathsep.join(sys.path)} for seed in "123"]
     assert len({subprocess.check_output([sys.executable, "-c", code], env=env) for env in environments}) == 1
 
 
 def test_shards_fill_in_order(tmp_path):
     state = {name: torch.zeros(size, dtype=torch.uint8) for name, size in zip("abcde", [6, 4, 1, 30, 2], strict=True)}
-    planned = plan(tmp_path, state, max_shard_size=10)
-    assert [name[6:11] for name, _ in planned.places] == ["00001", "00001", "00002", "00003", "00004"]
-    assert planned.paths[-2:] == [
-        tmp_path / "model-00004-of-00004.safetensors",
-        tmp_path / "model.safetensors.index.json",
-    ]
-    assert plan(tmp_path / "w.pth", state, max_shard_size=10).paths == [tmp_path / "w.pth"]
-    assert plan(tmp_path, state, "torch").paths == [tmp_path / "pytorch_model.bin"]
+    *_, last, index = write(tmp_path / "a", state, max_shard_size=10)
+    shards = json.loads(index.read_text())["weight_map"].values()
+    assert [name[6:11] for name in shards] == ["00001", "00001", "00002", "00003", "00004"]
+    assert (last.name, index.name) == ("model-00004-of-00004.safetensors", "model.safetensors.index.json")
+    assert write(tmp_path / "w.pth", state, max_shard_size=10) == [tmp_path / "w.pth"]
+    assert write(tmp_path / "b", state, "torch") == [tmp_path / "b/pytorch_model.bin"]
 
 
 @pytest.mark.parametrize(
@@ -166,17 +169,14 @@ def test_sizes(text, size):
 )
 def test_wrong_arguments(tmp_path, name, options, error, message):
     with pytest.raises(error, match=message):
-        plan(tmp_path / name, {"a": torch.ones(1, dtype=torch.complex128)}, **options)
+        write(tmp_path / name, {"a": torch.ones(1, dtype=torch.complex128)}, **options)
 
 
 def test_a_file_with_a_hole_is_never_sealed(tmp_path):
-    planned = plan(tmp_path / "w.safetensors", weights())
-    with Draft(planned) as draft, writing.Writer(planned, draft.folder) as writer:
+    with pytest.raises(CheckpointError, match="140 bytes were written"), drafted(tmp_path, weights()) as (one,):
         with pytest.raises(ValueError, match=r"don't fit in layer0\.weight"):
-            writer.write(0, 1, memoryview(bytes(140)))
-        writer.write(0, 0, memoryview(bytes(140)))
-        with pytest.raises(CheckpointError, match="140 bytes were written"):
-            writing.seal(planned, draft.folder, writer.finish())
+            one.write(0, 1, memoryview(bytes(140)))
+        one.write(0, 0, memoryview(bytes(140)))
 
 
 @BOTH_FILES
@@ -196,7 +196,7 @@ def test_a_full_disk_leaves_the_old_checkpoint(tmp_path, monkeypatch, name, call
     real = getattr(os, call)
 
     def full(descriptor, *arguments):
-        is_weights = os.readlink(f"/proc/self/fd/{descriptor}").endswith(name)
+        is_weights = Path(os.readlink(f"/proc/self/fd/{descriptor}")).match(f".zeroload-draft-*/{name}")
         result = real(descriptor, *arguments)
         if is_weights:
             raise OSError(number, os.strerror(number))

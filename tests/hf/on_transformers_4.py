@@ -39,12 +39,10 @@ def fall_back(folder):
 
 
 if __name__ == "__main__":
-    from tests.hf import on_transformers_4 as this
-
     pools, root = Pools(), Path(sys.argv[1])
     try:
         for kind in ("tied", "bert", "t5", "gpt2"):
-            pools.run(2, this.load_and_save, {"folder": root / kind, "kind": kind})
-        pools.run(2, this.fall_back, {"folder": root / "fallback"})
+            pools.run(2, load_and_save, {"folder": root / kind, "kind": kind})
+        pools.run(2, fall_back, {"folder": root / "fallback"})
     finally:
         pools.close()

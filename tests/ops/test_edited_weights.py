@@ -119,7 +119,7 @@ def test_an_edited_weights_file_wins_over_its_masters(setup, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
 def test_stored_masters_round_as_torch_rounds(dtype):
-    from zeroload.formats.refined import refined
+    from zeroload.formats.rounding import refined
     from zeroload.transfer.memory import as_stored, as_tensor
 
     bits = torch.randint(-(2**31), 2**31, (70_001,), generator=torch.Generator().manual_seed(0)).int()

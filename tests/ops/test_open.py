@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 from tests.formats.helpers import assert_same, saved, weights
 from zeroload import CheckpointNotFoundError
 from zeroload import open as open_checkpoint
-from zeroload.storage import hub
-from zeroload.storage.local import File
+from zeroload.formats import hub
+from zeroload.storage.disk import DiskFile
 
 A, B, C = torch.ones(2), torch.zeros(3), torch.arange(4)
 
@@ -32,7 +32,7 @@ def test_only_a_lookup_reads_and_it_gives_a_copy(tmp_path, monkeypatch):
     opened["a"].zero_()
     opened["_extra_state"].clear()
     assert_same(opened, {"a": A, "_extra_state": [B]})
-    monkeypatch.delattr(File, "read_into")
+    monkeypatch.setattr(DiskFile, "read_into", None)
     assert "a" in opened
     assert opened != open_checkpoint({"a": A})
     assert "1 tensors in" in repr(opened)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.formats.helpers import assert_same, loaded, weights, write
 from zeroload import CheckpointError, CheckpointNotFoundError
-from zeroload.storage import hub
+from zeroload.formats import hub
 
 COMMIT = "a" * 40
 
@@ -76,11 +76,11 @@ def server(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("format", "size"), [("safetensors", 1000), ("safetensors", 280), ("torch", 280)])
 def test_one_set_of_weights_is_fetched_and_then_works_offline(server, monkeypatch, format, size):
-    planned = write(server.folder, weights(), format, size, {"config.json": b"{}", "tokenizer.json": b"{ }"})
+    paths = write(server.folder, weights(), format, size, {"config.json": b"{}", "tokenizer.json": b"{ }"})
     for other in ("model.onnx", "consolidated.safetensors", *(["pytorch_model.bin"] if format != "torch" else [])):
         (server.folder / other).write_text(other)
     folder = hub.download("me/model")
-    assert {path.name for path in folder.iterdir()} == {*planned.sizes, "config.json", "tokenizer.json"}
+    assert {path.name for path in folder.iterdir()} == {*(path.name for path in paths), "config.json", "tokenizer.json"}
     assert_same(loaded(folder), weights())
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert hub.download("me/model") == folder

@@ -448,17 +448,21 @@ def test_a_kill_at_any_moment_of_a_tagged_save_leaves_nothing_but_whole_tags(tmp
 
 def test_a_removed_file_that_nfs_keeps_open_fails_no_save(tmp_path, monkeypatch):
     tagged(tmp_path, "s1")
-    unlink, silly = os.unlink, tmp_path / "s1/.nfs0001"
+    unlink, held = os.unlink, (tmp_path / "s1/model.safetensors").stat().st_ino
 
     def as_on_nfs(path, **options):
-        if os.path.basename(path) == silly.name:
+        if os.lstat(path, **options).st_ino != held:
+            unlink(path, **options)
+        elif os.path.basename(path) == ".nfs0001":
             raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
-        os.rename(path, silly) if path == tmp_path / "s1/model.safetensors" else unlink(path, **options)
+        else:
+            os.rename(path, Path(path).with_name(".nfs0001"))
 
     monkeypatch.setattr(os, "unlink", as_on_nfs)
     tagged(tmp_path, "s2", "s3", keep=1)
     assert tags_in(tmp_path) == {"s1", "s3"}
-    unlink(silly)  # Its reader has closed it.
+    unlink(next(tmp_path.rglob(".nfs0001")))  # Its reader has closed it.
+    monkeypatch.undo()
     tagged(tmp_path, "s4", keep=1)
     assert tags_in(tmp_path) == {"s4"}
 

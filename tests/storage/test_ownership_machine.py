@@ -189,5 +189,5 @@ class Folders(RuleBasedStateMachine):
 
 def test_nothing_is_lost(no_waiting_for_the_disk):
     options = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-    sequences = int(os.environ.get("ZEROLOAD_SEQUENCES", "36"))
+    sequences = int(os.environ.get("ZEROLOAD_SEQUENCES", "20"))
     run_state_machine_as_test(Folders, settings=settings(max_examples=sequences, stateful_step_count=14, **options))

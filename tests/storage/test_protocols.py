@@ -23,7 +23,7 @@ from tests.support import engines, stores
 from tests.support.models import untied, weights
 from zeroload import CheckpointError
 from zeroload.ranks.rendezvous import Mailbox
-from zeroload.storage import local
+from zeroload.storage import fs
 from zeroload.storage import stores as zeroload_stores
 
 
@@ -153,7 +153,7 @@ def test_bodies_go_plain_over_tls(bucket, tmp_path, monkeypatch):
 
 
 def test_a_url_that_has_lost_its_secrets_in_a_pickle_makes_no_request(web):  # noqa: F811
-    copy = pickle.loads(pickle.dumps(local.find(f"{web.endpoint}/w?sig=hunter")))
+    copy = pickle.loads(pickle.dumps(fs.find(f"{web.endpoint}/w?sig=hunter")))
     with pytest.raises(zeroload.UnsupportedError, match="stay in their process"):
         zeroload.open(copy)
     assert not web.requests

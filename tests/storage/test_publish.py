@@ -11,10 +11,9 @@ import pytest
 import torch
 import transformers
 
-from tests.formats.helpers import assert_same, comparable, fill, loaded, plan, weights, write
+from tests.formats.drafts import drafted, fill
+from tests.formats.helpers import assert_same, comparable, loaded, weights, write
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError
-from zeroload.formats.destination import Destination
-from zeroload.storage.publish import Draft
 
 OPERATIONS = ("mkdir", "ftruncate", "fsync", "link", "rename", "replace", "unlink", "rmdir")
 # Four tensors of 140 bytes make one file, two shards or four.
@@ -64,13 +63,13 @@ def test_a_kill_before_any_operation(tmp_path, old, new):
             remains.append(shutil.copytree(folder, tmp_path / str(len(seen))))
 
     with before_each_operation(kill):
-        planned = write(folder, NEW, *new, writers=1)
+        paths = write(folder, NEW, *new)
     assert seen == sorted(seen)
     assert (seen[0], seen[-1]) == (0, 1)
-    tidy = sorted([*planned.sizes, "tokenizer.json"])
+    tidy = sorted([*(path.name for path in paths), "tokenizer.json"])
     assert sorted(os.listdir(folder)) == tidy
     for left in remains[::3]:  # The next save clears what a dead one left.
-        write(left, OLD, *new, writers=1)
+        write(left, OLD, *new)
         assert (version(left), sorted(os.listdir(left))) == (0, tidy)
 
 
@@ -86,7 +85,7 @@ def test_a_failure_of_any_operation(tmp_path, old, new):
 
         try:
             with before_each_operation(fail):
-                write(folder, NEW, *new, writers=1)
+                write(folder, NEW, *new)
             allowed = [1]
         except CheckpointError as error:
             assert "No space left" in str(error)
@@ -106,8 +105,8 @@ def test_a_hidden_stale_checkpoint_never_shows(tmp_path):
         version(tmp_path / "out")
     (tmp_path / "out" / ".zeroload-draft-00000000-killed").mkdir()  # As when a save got only so far.
     with before_each_operation(lambda operation: version(tmp_path / "out")):
-        planned = write(tmp_path / "out", NEW, *KINDS[4])
-    assert (version(tmp_path / "out"), set(os.listdir(tmp_path / "out"))) == (1, set(planned.sizes))
+        paths = write(tmp_path / "out", NEW, *KINDS[4])
+    assert (version(tmp_path / "out"), set((tmp_path / "out").iterdir())) == (1, set(paths))
 
 
 def test_a_first_save_is_absent_or_whole_with_its_config(tmp_path):
@@ -115,16 +114,19 @@ def test_a_first_save_is_absent_or_whole_with_its_config(tmp_path):
 
     def look(operation):
         with contextlib.suppress(CheckpointNotFoundError):
-            found.append(folder.exists() and version(folder) and (folder / "config.json").read_bytes())
+            found.append(
+                folder.exists() and version(folder) and json.loads((folder / "config.json").read_text())["dtype"]
+            )
 
     with before_each_operation(look):
         write(folder, NEW, max_shard_size=1000, side_files={"config.json": b"{}"})
-    assert set(found) == {False, b"{}"}
+    assert set(found) == {False, "float32"}
 
 
 def test_a_draft_that_is_not_published_leaves_nothing(tmp_path):
-    with Draft(plan(tmp_path / "a" / "b", NEW, max_shard_size=280)) as draft:
-        assert len(list(draft.folder.glob("model*"))) == 3
+    with pytest.raises(KeyboardInterrupt), drafted(tmp_path / "a" / "b", NEW, max_shard_size=280):
+        assert len(list(tmp_path.glob("a/b/.*/model*"))) == 3
+        raise KeyboardInterrupt
     assert not os.listdir(tmp_path)
 
 
@@ -149,41 +151,37 @@ def test_transformers_never_sees_a_mix_or_a_cast(tmp_path, old, new):
     with before_each_operation(look):
         write(tmp_path, states[1], None, new, configs[1])
     assert (seen[0], seen[-1]) == (0, 1)
-    assert (tmp_path / "config.json").read_bytes() == configs[1]["config.json"]
+    assert json.loads((tmp_path / "config.json").read_text()) == json.loads(configs[1]["config.json"])
 
 
 def test_a_second_job_overtakes_the_first_at_any_point(tmp_path):
     third = weights(3)
     for moment in itertools.count():
         folder, calls = tmp_path / str(moment), itertools.count()
-        write(folder, OLD, max_shard_size=280)
-        planned = plan(folder, NEW, max_shard_size=280)
+        paths = write(folder, OLD, max_shard_size=280)
 
         def overtake(operation, calls=calls, moment=moment, folder=folder):
             if next(calls) == moment:
                 write(folder, third, max_shard_size=280)
 
-        with Destination(folder).draft(planned) as draft:
-            try:
-                with before_each_operation(overtake):
-                    fill(planned, draft.folder, NEW, writers=1)
-                    Destination(folder).publish(draft, planned, {}, {})
-            except CheckpointError as error:
-                assert "another job" in str(error)
+        try:
+            with contextlib.ExitStack() as watching, drafted(folder, NEW, max_shard_size=280) as (one,):
+                watching.enter_context(before_each_operation(overtake))
+                fill(one, NEW)
+        except CheckpointError as error:
+            assert "another job" in str(error)
         overtaken = next(calls) > moment
         assert_same(loaded(folder), third if overtaken else NEW)
-        assert set(os.listdir(folder)) == set(planned.sizes)
+        assert set(folder.iterdir()) == set(paths)
         if not overtaken:
             break
 
 
 def test_saves_of_two_files_in_one_folder_leave_each_other_alone(tmp_path):
-    planned = plan(tmp_path / "a.bin", NEW)
-    with Draft(planned) as draft:
+    with drafted(tmp_path / "a.bin", NEW) as (one,):
         write(tmp_path / "b.bin", OLD)
         write(tmp_path, OLD)
-        fill(planned, draft.folder, NEW)
-        draft.publish({})
+        fill(one, NEW)
     assert [version(tmp_path / name) for name in sorted(os.listdir(tmp_path))] == [1, 0, 0]
 
 

@@ -20,7 +20,7 @@ import zeroload
 from tests.formats.helpers import assert_same, noise, rezip, saved, weights
 from tests.support import stores
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError, cli
-from zeroload.storage import local, remote, urls
+from zeroload.storage import fs, urls
 
 STATE = weights() | {"large": noise((301, 307)), "empty": torch.empty(0, 3), "last": noise((11,), torch.int8)}
 DATA = random.Random(0).randbytes(300_000)
@@ -76,19 +76,19 @@ def test_every_format(serve, tmp_path):
 
 
 def test_each_byte_is_fetched_once_through_failures_and_a_change_is_an_error(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_REQUEST_BYTES", 70_001)
+    monkeypatch.setattr("zeroload.storage.stores._REQUEST_BYTES", 70_001)
     (tmp_path / "file").write_bytes(DATA)
     (tmp_path / "empty").write_bytes(b"")
     url, options, server = serve()
-    assert local.File(local.find(f"{url}/empty", options)).size == 0
-    file = local.File(local.find(f"{url}/file", options))
+    assert fs.open(fs.find(f"{url}/empty", options)).size == 0
+    file = fs.open(fs.find(f"{url}/file", options))
     assert file.is_remote
     assert file.read(0, len(DATA)) == DATA
     assert fetched(server) == list(range(len(DATA)))
 
     faults = [503, "cut", "drop"]
     server.fault = lambda request: faults.pop() if faults else None
-    again = local.reopened(urls.Unpickler(pickle.dumps(file.description()), file.path).load())
+    again = fs.reopened(urls.UrlUnpickler(pickle.dumps(file.description), file.path).load())
     assert again.read(100_000, 60_000) == DATA[100_000:160_000]
     assert not faults
 
@@ -100,9 +100,9 @@ def test_each_byte_is_fetched_once_through_failures_and_a_change_is_an_error(ser
 
 
 def test_the_requests_of_one_read_are_open_at_once(web, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_REQUEST_BYTES", 10_000)
+    monkeypatch.setattr("zeroload.storage.stores._REQUEST_BYTES", 10_000)
     (tmp_path / "file").write_bytes(DATA)
-    file, all_there = local.File(local.find(f"{web.endpoint}/file")), threading.Barrier(16, timeout=60)
+    file, all_there = fs.open(fs.find(f"{web.endpoint}/file")), threading.Barrier(16, timeout=60)
 
     def hold(request):
         all_there.wait()
@@ -180,7 +180,7 @@ def test_a_web_server_without_ranges_or_versions(web, tmp_path, monkeypatch):
     with pytest.raises(CheckpointError, match="doesn't send the range"):
         opened["large"]
     assert_same(zeroload.open(url), STATE)  # It is small, so it is taken whole.
-    monkeypatch.setattr(remote, "_WHOLE_BYTES", 100_000)
+    monkeypatch.setattr("zeroload.storage.stores._WHOLE_BYTES", 100_000)
     with pytest.raises(CheckpointError, match="doesn't send the range"):
         zeroload.open(url)
     web.has_ranges, web.has_tags = True, False

@@ -14,7 +14,6 @@ from tests.formats import runs
 from tests.support import engines, hardware, stores
 from tests.support.models import Net, untied, weights
 from zeroload import CheckpointError, UnsupportedError
-from zeroload.formats import uploading
 from zeroload.ranks.background import BackgroundGroup
 
 
@@ -34,7 +33,7 @@ def flaky(bucket):
 
 def load_and_save(url, endpoint, stand_ins, monkeypatch):
     stores.use(endpoint, monkeypatch)
-    monkeypatch.setattr(uploading, "ROUND_BYTES", 200)
+    monkeypatch.setattr("zeroload.storage.s3._S3Output.round_bytes", 200)
     if stand_ins:
         hardware.install(monkeypatch)
     engine = engines.engine("3-bf16")

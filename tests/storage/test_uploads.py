@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import random
 import socket
 import threading
 import tracemalloc
@@ -14,14 +13,13 @@ import torch
 from safetensors.torch import load
 
 import zeroload
-from tests.formats.helpers import IDENTITY, assert_same, comparable, noise, plan, raw, weights, write
+from tests.formats.drafts import drafted, fill, shuffled_runs
+from tests.formats.helpers import assert_same, comparable, noise, weights, write
 from tests.support import stores
 from tests.support.folders import RESUMABLE
 from zeroload import CheckpointError, CheckpointNotFoundError, UnsupportedError, cli
-from zeroload.formats import layout, uploading
-from zeroload.storage import uploads
-from zeroload.storage.uploads import StoreDraft
-from zeroload.storage.urls import locate
+from zeroload.formats import layout, writer
+from zeroload.storage import fs, s3
 
 OLD, NEW = weights(1), weights(2)
 # Four tensors of 140 bytes make one file, two shards or four.
@@ -75,20 +73,12 @@ def dies_after(bucket, changes):
 
 @pytest.mark.parametrize("name", ["w.safetensors", "w.bin"])
 def test_runs_in_any_order_give_the_same_bytes_as_on_a_disk(bucket, tmp_path, name):
-    state, chance, runs = large(), random.Random(0), []
-    planned = plan(f"{bucket.url}/{name}", state)
-    for index, entry in enumerate(planned.entries):
-        data, size = memoryview(raw(state[entry.names[0]])), state[entry.names[0]].element_size()
-        cuts = sorted([0, len(data) // size, *(chance.randint(0, len(data) // size) for _ in range(9))])
-        runs += [(index, a, data[a * size : b * size]) for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
-    chance.shuffle(runs)
-    with StoreDraft(planned, b"") as draft, uploading.Uploader(planned, draft.uploads) as uploader:
-        for run in runs:
-            uploader.write(*run)
-        draft.etags = uploader.finish()
+    state = large()
+    with drafted(f"{bucket.url}/{name}", state) as (one,):
+        for run in shuffled_runs(state, cuts=9):
+            one.write(*run)
         assert not bucket.names()
-        draft.publish({})
-    assert [len(etags) for etags in draft.etags.values()] == [3]
+    assert sum("partNumber" in request.query for request in bucket.proxy.requests) == 3
     write(tmp_path / name, state)
     assert bucket.get(name) == (tmp_path / name).read_bytes()
     assert_same(load(bucket.get(name)) if "safe" in name else torch.load(io.BytesIO(bucket.get(name))), state)
@@ -172,21 +162,17 @@ def test_a_failed_upload_is_aborted(bucket):
 
 def test_a_save_that_is_overtaken_fails_and_changes_nothing(bucket):
     url = f"{bucket.url}/out"
-    planned = plan(url, OLD)
-    with StoreDraft(planned, b"") as draft, uploading.Uploader(planned, draft.uploads) as uploader:
-        for index, tensor in enumerate(OLD.values()):
-            uploader.write(index, 0, memoryview(raw(tensor)))
-        draft.etags = uploader.finish()
+    with pytest.raises(CheckpointError, match="another job saves to the same place"), drafted(url, OLD) as (one,):
+        fill(one, OLD)
+        one.output.flush()
         zeroload.convert(NEW, url, **TWO)
         tidy = bucket.names()
-        with pytest.raises(CheckpointError, match="another job saves to the same place"):
-            draft.publish({"config.json": b"{}"})
     assert (version(bucket), bucket.names(), bucket.unfinished()) == (1, tidy, [])
 
 
 @pytest.mark.slow
 def test_shards_of_several_parts_are_copied_to_their_names(bucket, monkeypatch):
-    monkeypatch.setattr(uploads, "_COPIED_PART_BYTES", 6 << 20)
+    monkeypatch.setattr(s3, "_COPIED_PART_BYTES", 6 << 20)
     for seed in (0, 1):
         zeroload.convert(large(seed), f"{bucket.url}/out", max_shard_size="1MB")
     assert sum("x-amz-copy-source-range" in request.headers for request in bucket.proxy.requests) == 3
@@ -220,7 +206,7 @@ def test_an_upload_to_a_store_that_stops_reading_ends(monkeypatch):
         stores.use(f"http://127.0.0.1:{deaf.getsockname()[1]}", monkeypatch)
         monkeypatch.setattr("zeroload.storage.stores.SILENCE_SECONDS", 0.02)
         with pytest.raises(OSError, match="in the last of 4 attempts"):
-            uploads.put(locate("s3://bucket/key"), bytes(32 << 20))
+            fs.put(fs.find("s3://bucket/key"), bytes(32 << 20))
 
 
 def test_the_command_line_carries_the_config_along(bucket, tmp_path):
@@ -242,40 +228,35 @@ def test_destinations_that_are_refused(bucket, tmp_path, monkeypatch):
         zeroload.convert(NEW, bucket.put("file", b"mine"))
     with pytest.raises(CheckpointError, match="NoSuchBucket"):
         zeroload.convert(NEW, f"{bucket.url}-misspelt/w.bin")
-    huge = layout.plan(
-        f"{bucket.url}/w.bin", [layout.Entry(("w",), (5 << 40,), "uint8")], layout.Extras(), None, "5GB", IDENTITY
-    )
-    with pytest.raises(UnsupportedError, match="5 TiB"), StoreDraft(huge, b""):
+    huge = {"w": torch.empty(5 << 40, dtype=torch.uint8, device="meta")}
+    with pytest.raises(UnsupportedError, match="5 TiB"), drafted(f"{bucket.url}/w.bin", huge):
         pass
     assert (bucket.names(), list(tmp_path.iterdir())) == (["file"], [])
 
 
 @pytest.mark.parametrize("size", [1, 5 << 20, 80_000 << 20, (80_000 << 20) + 1, 5 << 40])
 def test_parts_are_within_the_limits_of_s3(size):
-    part = uploads.part_bytes(size, uploads.PART_BYTES)
+    part = s3.part_bytes(size, s3.PART_BYTES)
     assert 5 << 20 <= part <= 5 << 30
     assert part * 10_000 >= size
 
 
 @pytest.mark.parametrize("name", ["w.safetensors", "w.bin"])
-def test_memory_is_bounded_whatever_the_order_within_a_round(name, monkeypatch):
-    monkeypatch.setattr(uploads, "PART_BYTES", 1 << 16)
-    monkeypatch.setattr(uploading, "ROUND_BYTES", 1 << 18)
-    sizes = [3, 30_001] * 100 + [3_000_001]
+def test_memory_is_bounded_whatever_the_order_within_a_round(bucket, name, monkeypatch):
+    sizes, zeros, sent = [3, 30_001] * 100 + [3_000_001], memoryview(bytes(40_000)), []
+    monkeypatch.setattr(s3, "PART_BYTES", 1 << 16)
+    monkeypatch.setattr(writer, "shift_crc", lambda crc, nbytes: 0)  # Its cache has a bound of its own.
+    monkeypatch.setattr(s3._S3Output, "_send", lambda output, name, number, part: sent.append(len(part)))
     entries = [layout.Entry((f"w{at}",), (size,), ["float32", "int16"][at % 3 == 1]) for at, size in enumerate(sizes)]
-    planned, zeros, sent = (
-        layout.plan(name, entries, layout.Extras(), None, "5GB", IDENTITY),
-        memoryview(bytes(40_000)),
-        [],
-    )
-    file = uploading._Filling(planned.files[0], planned, None)
+    planned = layout.plan(fs.find(f"{bucket.url}/{name}"), entries, layout.Extras(), None, "5GB", layout.Identity(""))
+    one = writer.Writer(planned, {name: s3._Upload(name, "", planned.sizes[name])})
     tracemalloc.start()
     try:
-        for indexes in uploading.rounds(planned, dict.fromkeys(range(len(entries)), 0)):
+        for indexes in writer.rounds(planned, dict.fromkeys(range(len(entries)), 0), 1 << 18):
             for index in sorted(indexes, key=lambda index: -entries[index].nbytes):  # The small ones leave holes.
-                for start in range(0, entries[index].nbytes, len(zeros)):
-                    parts = file.add(index, start, zeros[: entries[index].nbytes - start], 0)
-                    sent += [len(data) for _, data in parts]
+                nbytes, itemsize = entries[index].nbytes, entries[index].nbytes // sizes[index]
+                for start in range(0, nbytes, len(zeros)):
+                    one.write(index, start // itemsize, zeros[: nbytes - start])
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -3,6 +3,7 @@
 from zeroload.formats import detect
 from zeroload.formats.views import View
 from zeroload.models.deepspeed import refusals
+from zeroload.storage import fs
 
 _LIMITS = {
     "chunk_bytes": ["transfer.pool.CHUNK_BYTES"],
@@ -36,9 +37,9 @@ def before_reading(monkeypatch, action):
 
 
 def before_opening(monkeypatch, action):
-    """Call `action(path)` before each shard that an index names is opened."""
-    real = detect.File
-    monkeypatch.setattr(detect, "File", lambda path: action(path) or real(path))
+    """Call `action(path)` before each file is opened for reading."""
+    real = fs.open
+    monkeypatch.setattr(fs, "open", lambda path: action(path) or real(path))
 
 
 def before_parsing(monkeypatch, action):

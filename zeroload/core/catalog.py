@@ -7,8 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol
 
 from typing_extensions import TypeVar
 
@@ -16,6 +15,23 @@ from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.names import rekeyed
 from zeroload.core.runs import Run
 from zeroload.core.training import Training
+
+
+class Location(Protocol):
+    """A `Path` or a `Url`. It only names a place: `storage.fs` looks at what is there."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def suffix(self) -> str: ...
+
+    @property
+    def parent(self) -> Location: ...
+
+    def __truediv__(self, name: str) -> Location: ...
+
+    def __fspath__(self) -> str: ...
 
 
 class Readable(Protocol):
@@ -109,6 +125,30 @@ class BytesTensor(StoredTensor):
         into[:] = memoryview(self.data)[start : start + len(into)]
 
 
+class Facts(NamedTuple):
+    """What a checkpoint says of itself. Whatever it doesn't say is None. `inspect` shows the rest by these names."""
+
+    format: str | None = None
+    shards: int | None = None
+    writer: Literal["zeroload", "DeepSpeed"] | None = None
+    save: str | None = None
+    """The identity that all the files of one save share."""
+    after: str | None = None
+    """The stamp of the other checkpoint that the same folder stood for when this one was saved."""
+    state_folder: str | None = None
+    """Where its training state is, beside the weights."""
+    resumable: bool | None = None
+    adapter: bool | Literal["beside its base"] | None = None
+    tag: str | None = None
+    step: int | None = None
+    release: str | None = None
+    """From here on, of a DeepSpeed run."""
+    stage: int | str | None = None
+    ranks: int | None = None
+    masters: int | None = None
+    layout: str | None = None
+
+
 T = TypeVar("T", default=StoredTensor)
 U = TypeVar("U")
 
@@ -139,8 +179,7 @@ class Catalog(Generic[T]):
     close: Callable[[], None] = _nothing
     files: OpenFiles | None = None
     """Those that it is read from, if any."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """What `inspect` says of it: its format, and what wrote it."""
+    facts: Facts = field(default_factory=Facts)
     checks: list[Callable[[], None]] = field(default_factory=list)
     """Each reads a whole file, and raises `CheckpointError` if its checksums don't match."""
     incomplete: str | None = None
@@ -153,7 +192,7 @@ class Catalog(Generic[T]):
     """Describes the optimizer's state and the run's progress, if there are any."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Other tools' entries in a safetensors header."""
-    config_dirs: list[Path] = field(default_factory=list)
+    config_dirs: list[Location] = field(default_factory=list)
     """The folders whose config and tokenizer files belong to these weights. Later ones win."""
 
     adapter_configs: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -193,11 +232,11 @@ class Catalog(Generic[T]):
 
     def is_adapter(self) -> bool:
         """Whether it holds a PEFT adapter's tensors, alone or with others."""
-        return "adapter" in self.facts or any(".lora_A." in name for name in self.tensors)
+        return bool(self.facts.adapter) or any(".lora_A." in name for name in self.tensors)
 
     def hollow(self: Catalog[StoredTensor]) -> list[str]:
         """The names that look like ZeRO-3's placeholders. Only a model could say for sure: some tensors are empty."""
-        if self.facts.get("writer") in ("zeroload", "DeepSpeed"):  # These say which of their tensors are real.
+        if self.facts.writer:  # These say which of their tensors are real.
             return []
         empty = [name for name, t in self.tensors.items() if t.shape == (0,) and not name.endswith("_extra_state")]
         if len(empty) > max(1, len(self.tensors) // 2):

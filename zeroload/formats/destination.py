@@ -2,6 +2,10 @@
 
 What is there is judged twice: before the work starts, and again when the draft is complete, since only then do we know
 whether the new weights are finite, and since the folder may have changed.
+
+Whenever we are killed, a reader finds the whole old weights or the whole new ones. The switch is one step: the new
+entry point (the weights file or the index) comes, or the last old one that hides it goes. If the old shards have the
+names that the new ones need, the new checkpoint first goes live under interim names.
 """
 
 from __future__ import annotations
@@ -11,24 +15,32 @@ import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
+from typing import Any, NamedTuple
 
+from zeroload.core.catalog import Location
 from zeroload.core.errors import CheckpointError, UnsupportedError
-from zeroload.formats import survey, tags
-from zeroload.formats.deepspeed import files as zero_files
-from zeroload.formats.history import History
+from zeroload.formats import folder as folders
+from zeroload.formats import ownership, tags
+from zeroload.formats.base import parse_json
+from zeroload.formats.deepspeed import states as zero_files
 from zeroload.formats.layout import Identity, Layout
-from zeroload.storage import folder as folders
-from zeroload.storage import local, ownership, places
-from zeroload.storage.drafts import Journal
-from zeroload.storage.ownership import Flaw, Save
-from zeroload.storage.publish import Draft, cannot_write
-from zeroload.storage.uploads import StoreDraft
-from zeroload.storage.urls import as_url, locate
+from zeroload.formats.ownership import Flaw, Journal, Save
+from zeroload.formats.table import format_of
+from zeroload.formats.tags import History
+from zeroload.storage import fs
+from zeroload.storage.base import stays_inside
+from zeroload.storage.drafts import UNTOUCHED, Transaction, cannot_write
+from zeroload.storage.urls import locate
 
 Flaws = Mapping[str, Flaw]
 # What a config of transformers, diffusers or PEFT says that it is for.
 _KIND_KEYS = ("model_type", "_class_name", "peft_type")
+
+
+class Draft(NamedTuple):
+    transaction: Transaction[Any]
+    ticket: Any
+    """With this, any process can make a `Writer`."""
 
 
 class Destination:
@@ -46,10 +58,7 @@ class Destination:
         if not os.fspath(place).strip():
             raise ValueError("destination is empty, as from a variable that is not set. For this folder, pass '.'.")
         run = locate(place)
-        if (url := as_url(run)) and url.scheme != "s3":
-            raise UnsupportedError(
-                f"zeroload only reads from {url.scheme}://, so it can't save to {url}. Use s3:// or a disk."
-            )
+        fs.require_writable(run)
         if keep is not None and (tag is None or type(keep) is not int or keep < 1):
             raise ValueError(f"keep is how many tags stay, so it needs tag= and must be 1 or more, not {keep!r}.")
         if type(overwrite) is not bool:
@@ -57,7 +66,7 @@ class Destination:
         self._overwrite, self._run, self._is_live = overwrite, run, is_live
         self._history = None if tag is None else History(run, _checked_tag(run, tag), keep)
         self.path = run if tag is None else run / str(tag)
-        self._is_folder = folders.format_of(self.path) is None
+        self._is_folder = format_of(self.path) is None
         self._home = self.path if self._is_folder else self.path.parent
         self._is_read_first = self._is_folder or self.path.name in folders.ALL_POINTS
         self.notes: list[str] = []
@@ -74,34 +83,104 @@ class Destination:
 
     @contextlib.contextmanager
     def draft(self, layout: Layout, heartbeat: Callable[[], None] = lambda: None) -> Iterator[Draft]:
+        """It ends any other save to this place. `heartbeat` is called as publishing gets on."""
+        self._require_room(layout.files[-1].name)
         if self._history:
             self._history.clear_up()
-        index = layout.files[-1].frame.opening
-        with StoreDraft(layout, index, heartbeat) if as_url(self.path) else Draft(layout, heartbeat) as draft:
-            left_over = survey.left_over(self._home, map(Journal.decode, draft.inherited))
-            draft.discard([name for save in ownership.decide(left_over, []).removed for name in save.files])
-            yield draft
+        file_name = None if self._is_folder else self.path.name
+        transaction = fs.begin(self._home, file_name, file_name.__eq__ if file_name else folders.is_weights_or_state)
+        transaction.heartbeat = heartbeat
+        with contextlib.ExitStack() as stack:
+            with self._writing(UNTOUCHED):
+                stack.enter_context(transaction)
+                transaction.remove(ownership.left_over(self._home, transaction.inherited))
+                like = folders.ALL_POINTS if self._is_folder else ()
+                ticket = transaction.create(layout.sizes, self._interim_names(layout), like)
+            yield Draft(transaction, ticket)
 
-    def publish(self, draft: Draft, layout: Layout, side_files: Mapping[str, bytes], flaws: Flaws) -> None:
+    def publish(
+        self, draft: Draft, layout: Layout, side_files: Mapping[str, bytes], flaws: Flaws, receipts: Mapping[str, Any]
+    ) -> None:
+        """Make the draft the checkpoint. `flaws` and `receipts` are what all its writers gave."""
+        transaction = draft.transaction
+        for name in side_files:
+            if not self._is_folder or name != os.path.basename(name) or name in layout.sizes:
+                raise ValueError(f"{name!r} can't be a side file of {self.path}.")
         new, before, removed = self._judge(layout, side_files, flaws)
-        files: dict[str, int | None] = dict.fromkeys([*removed, *layout.sizes, *draft.interim.values()])
+        names = self._names()
+        files: dict[str, int | None] = dict.fromkeys([*removed, *layout.sizes, *transaction.interim.values()])
         if before is None:
-            files |= {name: len(data) for name, data in side_files.items() if name not in self._names()}
-        if self._is_read_first and not self._history and folders.TAG_MARKER in self._names():
-            self._touch_marker()
-        draft.publish(side_files, removed, Journal([before, layout.identity], files).encode())
+            files |= {name: len(data) for name, data in side_files.items() if name not in names}
+        with self._writing(UNTOUCHED):
+            journal = Journal([before, layout.identity], files).encode() if self._is_folder else b""
+            transaction.prepare(receipts, side_files, journal)
+            if self._is_read_first and not self._history and folders.TAG_MARKER in names:
+                # An export in the run's folder shows by this tag's marker that it is the newer. From now on it isn't.
+                transaction.put(folders.TAG_MARKER, fs.read_bytes(self._home / folders.TAG_MARKER) + b"\n")
+        with self._writing("It holds the whole old weights or the whole new ones."):
+            self._switch(transaction, layout, side_files, removed)
         try:
-            self.notes = self._history.record(new, draft.heartbeat) if self._history else []
+            self.notes = self._history.record(new, transaction.heartbeat) if self._history else []
         except (OSError, CheckpointError) as error:
             raise CheckpointError(f"{self.path} is saved, but updating {self._run} failed: {error}") from error
 
-    def _touch_marker(self) -> None:
-        """An export in the run's folder shows by a tag's marker that it is the newer. From now on it isn't."""
-        marker = self._home / folders.TAG_MARKER
+    def _switch(
+        self, transaction: Transaction[Any], layout: Layout, side_files: Mapping[str, bytes], removed: list[str]
+    ) -> None:
+        """The one order of publishing, for a disk and for a store."""
+        *shards, entry = (name for name in layout.sizes if "/" not in name)
+        old_entries = [name for name in folders.ALL_POINTS if name in removed]
+        if not old_entries:
+            transaction.publish([*side_files])  # So that no weights lack their config.
+        elif folders.CONFIG_NAME in side_files:
+            # transformers casts weights to their config's dtype, and the two can't change in one step.
+            old, new = folders.read_config(self._home), json.loads(side_files[folders.CONFIG_NAME])
+            silent = folders.with_dtype(old, None)
+            if silent != old and folders.stated_dtype(new) != folders.stated_dtype(old):
+                transaction.put(folders.CONFIG_NAME, json.dumps(silent, indent=2).encode())
+        transaction.publish([name for name in layout.sizes if "/" in name])  # Nothing refers to these yet.
+        if transaction.interim:
+            transaction.publish_interim()
+            index = json.loads(layout.files[-1].frame.opening)
+            index["weight_map"] = {name: transaction.interim[shard] for name, shard in index["weight_map"].items()}
+            transaction.put(entry, json.dumps(index).encode())
+        else:
+            transaction.publish(shards)
+            transaction.publish([entry])
+        for name in reversed(old_entries):  # From the last in a reader's order, so that none that was hidden shows.
+            if name != entry:
+                transaction.remove([name])
+        if transaction.interim:
+            transaction.publish(shards)
+            transaction.publish([entry])
+        if old_entries:
+            transaction.publish([*side_files])
+        kept = {*layout.sizes, *old_entries, *side_files}
+        transaction.remove([name for name in (*removed, *transaction.interim.values()) if name not in kept])
+
+    def _interim_names(self, layout: Layout) -> dict[str, str]:
+        shards, token = [name for name in [*layout.sizes][:-1] if "/" not in name], os.urandom(8).hex()
+        names = self._names() if shards else set()
+        if names.isdisjoint(folders.ALL_POINTS) or names.isdisjoint(shards):
+            return {}
+        return {name: f"interim-{token}-{name}" for name in shards}
+
+    def _require_room(self, entry: str) -> None:
+        if self._is_folder and fs.kind(self.path) not in (None, "folder"):
+            raise CheckpointError(f"Can't save a folder at {self.path}: a file is there. Choose another name.")
+        named = folders.named_by_config(self.path, [folders.CONFIG_NAME]) if self._is_folder else None
+        if named and named != entry:
+            raise UnsupportedError(
+                f"The config in {self.path} sets transformers_weights to {named!r}, which would hide the new "
+                "weights. Remove that setting, or save to another folder."
+            )
+
+    @contextlib.contextmanager
+    def _writing(self, outcome: str) -> Iterator[None]:
         try:
-            places.place_of(marker).put(marker, _bytes_of(marker) + b"\n")
+            yield
         except OSError as error:
-            raise cannot_write(marker, error) from error
+            raise cannot_write(self.path, error, outcome) from error
 
     def _judge(
         self, layout: Layout, side_files: Mapping[str, bytes], flaws: Flaws
@@ -111,13 +190,13 @@ class Destination:
         self._refuse_rivals(entry, names)
         shapes: dict[tuple[str, ...], tuple[int, ...] | None] = {entry.names: entry.shape for entry in layout.weights}
         shapes |= dict.fromkeys((name,) for name in layout.extras.extra_state)
-        besides = survey.metadata_in_words(layout.extras.metadata, ())
+        besides = ownership.metadata_in_words(layout.extras.metadata, ())
         new = Save("the new save", (*layout.sizes, *side_files), shapes, besides, layout.step, flaws)
         found = self._weights_there(layout, names, flaws)
         old = [self._candidate(one, new, is_visible=one is found[0]) for one in found]
         old += (replace(save, is_in_the_way=True) for save in self._others_in_the_way(names, side_files, bool(found)))
         verdict = ownership.decide(old, [new], self._overwrite)
-        before = found[0].identity if found and found[0].save.files[0] in folders.ALL_POINTS else None
+        before = found[0].identity if found and found[0].files[0] in folders.ALL_POINTS else None
         if verdict.refusals:
             raise CheckpointError(
                 f"Saving to {self.path} would destroy what it doesn't replace: {'; '.join(verdict.refusals)}. "
@@ -125,36 +204,36 @@ class Destination:
             )
         return new, before, list(dict.fromkeys(name for save in verdict.removed for name in save.files))
 
-    def _weights_there(self, layout: Layout, names: set[str], flaws: Flaws) -> list[survey.Found]:
+    def _weights_there(self, layout: Layout, names: set[str], flaws: Flaws) -> list[Save]:
         """In a reader's order, and then any stray files that have the new ones' names."""
-        found = survey.saves_in(self._home, names, flaws) if self._is_folder else []
+        found = ownership.saves_in(self._home, names, flaws) if self._is_folder else []
         strays = names.intersection(layout.sizes) if self._is_folder else {self.path.name}
-        strays = strays.difference(*(one.save.files for one in found))
-        paths = filter(local.is_file, (self._home / name for name in sorted(strays)))
-        return found + [survey.save_at(path, names, flaws) for path in paths]
+        strays = strays.difference(*(one.files for one in found))
+        paths = filter(fs.is_file, (self._home / name for name in sorted(strays)))
+        return found + [ownership.save_at(path, names, flaws) for path in paths]
 
-    def _candidate(self, found: survey.Found, new: Save, is_visible: bool) -> Save:
+    def _candidate(self, save: Save, new: Save, is_visible: bool) -> Save:
         """Another tool's weights that readers pass over, before and after this save, are not in its way."""
-        save, entries = found.save, [name for name in folders.ALL_POINTS if name in (found.save.files[0], *new.files)]
+        entries = [name for name in folders.ALL_POINTS if name in (save.files[0], *new.files)]
         is_hidden = not is_visible and entries[1:] == [save.files[0]]
         old_names, new_names = ([name for names in one.shapes for name in names] for one in (save, new))
         dispensable = set(self.dispensable(old_names, set(new_names)))
         shapes = {names: shape for names, shape in save.shapes.items() if dispensable.isdisjoint(names)}
-        return replace(save, shapes=shapes, is_in_the_way=not is_hidden, is_ours=found.is_by_zeroload)
+        return replace(save, shapes=shapes, is_in_the_way=not is_hidden)
 
     def _others_in_the_way(self, names: set[str], side_files: Mapping[str, bytes], has_weights: bool) -> Iterator[Save]:
         """What the save would spoil besides the weights that it replaces."""
-        home, real = self._home, Path(os.path.realpath(self._home))
+        home, real = self._home, fs.resolved(self._home)
         is_checkpoint = {folders.TAG_MARKER, folders.TRAINER_STATE_NAME} & names or zero_files.is_tag(names)
-        is_sibling = real.parent == Path(os.path.realpath(home.parent))  # A link to another disk is no such thing.
-        if (is_checkpoint or is_sibling) and os.path.islink(home) and real.name != home.name and has_weights:
+        is_sibling = real.parent == fs.resolved(home.parent)  # A link to another disk is no such thing.
+        if (is_checkpoint or is_sibling) and fs.is_link(home) and real.name != home.name and has_weights:
             yield Save(f"the link {home}", besides=(f"the checkpoint {real} (remove the link to save under its name)",))
         if not self._is_folder and has_weights:
             is_shard = folders.SHARD.fullmatch(self.path.name) and any(n.endswith(folders.INDEX_SUFFIX) for n in names)
             if is_shard or home.name.startswith(folders.STATE_PREFIX):
                 yield Save(str(self.path), besides=("a part of a checkpoint of several files",))
         for name in sorted(names.intersection(side_files)):
-            if not has_weights and not self._is_like(name, _bytes_of(home / name), side_files[name]):
+            if not has_weights and not self._is_like(name, fs.read_bytes(home / name), side_files[name]):
                 yield Save(str(home / name), besides=("other text than the model's file of that name",))
         if folders.CONFIG_NAME in side_files and has_weights:
             config, new = folders.read_config(home), json.loads(side_files[folders.CONFIG_NAME])
@@ -164,7 +243,7 @@ class Destination:
     def _is_like(self, name: str, old: bytes, new: bytes) -> bool:
         """Whether a side file that was there before any weights is only an earlier form of the new one."""
         try:
-            before, now = (folders.with_dtype(folders.parse_json(text, unique=False), None) for text in (old, new))
+            before, now = (folders.with_dtype(parse_json(text, unique=False), None) for text in (old, new))
         except ValueError:
             return old == new
         if not (isinstance(before, dict) and isinstance(now, dict)):
@@ -180,22 +259,22 @@ class Destination:
         is_adapter = entry in folders.ADAPTER_POINTS
         rivals = folders.ENTRY_POINTS if is_adapter else (folders.ADAPTER_CONFIG_NAME, *folders.ADAPTER_POINTS)
         is_read_first = self._is_folder or entry in folders.ENTRY_POINTS
-        if is_read_first and (found := [name for name in rivals if name in names and local.is_file(self._home / name)]):
+        if is_read_first and (found := [name for name in rivals if name in names and fs.is_file(self._home / name)]):
             raise CheckpointError(
                 f"Readers would still apply {self._home / found[0]}: an adapter needs a folder of its own. "
                 "Nothing was changed. Save to another folder."
             )
 
     def _names(self) -> set[str]:
-        return local.list_folder(self._home) if local.is_folder(self._home) else set()
+        return fs.list_folder(self._home) if fs.is_folder(self._home) else set()
 
 
-def _checked_tag(run: Path, given: str | int) -> str:
+def _checked_tag(run: Location, given: str | int) -> str:
     tag = str(given)
     reserved = tag.startswith((".", folders.STATE_PREFIX)) or tag == "latest" or tag != tag.strip()
-    if reserved or not folders.stays_inside(tag) or os.path.basename(tag) != tag:
+    if reserved or not stays_inside(tag) or os.path.basename(tag) != tag:
         raise ValueError(f"tag must be a folder's name, such as 'step100', not {given!r}.")
-    if folders.format_of(run) or folders.format_of(Path(tag)):
+    if format_of(run) or format_of(run / tag):
         raise ValueError(f"With tag=, the destination is a folder of folders, but {run / tag} names a file.")
     return tag
 
@@ -203,8 +282,3 @@ def _checked_tag(run: Path, given: str | int) -> str:
 def _is_models(config: object) -> bool:
     """As transformers and diffusers write one."""
     return isinstance(config, dict) and not config.keys().isdisjoint({"model_type", "architectures", "_class_name"})
-
-
-def _bytes_of(path: Path) -> bytes:
-    with contextlib.closing(local.File(path)) as file:
-        return file.read(0, file.size)

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError, shorten
+from zeroload.core.runs import Run
 from zeroload.core.training import Training
-from zeroload.formats import attaching, exports, safetensors_file, survey, tags
+from zeroload.formats import folder as folders
+from zeroload.formats import ownership, rounding, table, tags, training
 from zeroload.formats.deepspeed import checkpoint as zero
-from zeroload.formats.deepspeed import files as zero_files
-from zeroload.formats.deepspeed.states import is_model_state
-from zeroload.formats.deepspeed.training import training_of
-from zeroload.formats.sniffing import kind_of
+from zeroload.formats.deepspeed import states as zero_files
+from zeroload.formats.folder import SHARD
+from zeroload.formats.rounding import Refined, refined
 from zeroload.formats.torch import distributed, torch_file
-from zeroload.storage import folder as folders
-from zeroload.storage.folder import DRAFT_PREFIX, SHARD
-from zeroload.storage.local import File, Files, SourceError, exists, for_each, is_folder, list_folder, not_found
+from zeroload.storage import fs
+from zeroload.storage.base import File, SourceError, stays_inside
+from zeroload.storage.drafts import DRAFT_PREFIX
+from zeroload.storage.fs import Files, exists, for_each, is_folder, list_folder, not_found
 
 # To offer in place of a damaged tag. Each has to be opened.
 _TAGS_OFFERED = 3
@@ -28,7 +31,7 @@ _TAGS_OFFERED = 3
 _TAG_DEPTH = 2
 
 
-def read(path: Path, *, key: str | None = None, tag: str | None = None, resuming: bool = False) -> Catalog:
+def read(path: Location, *, key: str | None = None, tag: str | None = None, resuming: bool = False) -> Catalog:
     """Describe a file, an index or a folder. `key` picks a dict in a pickle, and `tag` one save of a run."""
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be a string, not {key!r}.")
@@ -49,12 +52,7 @@ def read(path: Path, *, key: str | None = None, tag: str | None = None, resuming
     return catalog
 
 
-def read_deepspeed(files: Files, folder: Path, names: set[str], key: str | None) -> Catalog:
-    """Describe a tag of DeepSpeed's that holds `names`, whose files are opened through `files`."""
-    return _read_zero(zero.ZeroCheckpoint(files, zero_files.classify(folder, names)), key)
-
-
-def read_run(path: Path, tag: str | None = None) -> tuple[Catalog, Training[StoredTensor] | None]:
+def read_run(path: Location, tag: str | None = None) -> tuple[Catalog, Training[StoredTensor] | None]:
     """Describe a checkpoint to resume from, with its training state if it has any."""
     is_run = is_folder(path)
     newest = tags.latest(path, list_folder(path)) if is_run and tag is None else None
@@ -72,7 +70,7 @@ def read_run(path: Path, tag: str | None = None) -> tuple[Catalog, Training[Stor
     except CheckpointError as error:
         if catalog:
             catalog.close()
-        if catalog and newest and "tag" not in catalog.facts:  # The folder's own weights.
+        if catalog and newest and not catalog.facts.tag:  # The folder's own weights.
             raise CheckpointError(f"{error}{_offer_tags(path, None, resumable=True)}") from error
         started = newest or (is_run and tag is not None and tags.list_tags(path))
         if not started or isinstance(error, SourceError):
@@ -80,15 +78,15 @@ def read_run(path: Path, tag: str | None = None) -> tuple[Catalog, Training[Stor
         raise _damaged_tag(path, str(tag or newest), error, resumable=True) from error
 
 
-def _unused_state(catalog: Catalog) -> Path | None:
+def _unused_state(catalog: Catalog) -> Location | None:
     """If weights of ours name no state, they were saved without."""
-    if "writer" in catalog.facts and Path(catalog.label).name in folders.ALL_POINTS:
+    if catalog.facts.writer and os.path.basename(catalog.label) in folders.ALL_POINTS:
         return None
     found = (home / name for home in catalog.config_dirs for name in sorted(list_folder(home)))
     return next((one for one in found if one.name.startswith(folders.STATE_PREFIX) and is_folder(one)), None)
 
 
-def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, resuming: bool = False) -> Catalog:
+def _read_folder(files: Files, folder: Location, key: str | None, depth: int = 0, resuming: bool = False) -> Catalog:
     # A listing made while a save switches the entry point can show neither the old one nor the new.
     for _ in range(2):
         names = list_folder(folder)
@@ -100,10 +98,8 @@ def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, re
             _require_none_hidden(folder, name, names)
             has_rival = key is None and (zero_files.is_tag(names) or not names.isdisjoint(tags.POINTERS))
             return _own_or_tag(files, folder, names, catalog, depth, resuming) if has_rival else catalog
-        if zero_files.is_tag(names):
-            return read_deepspeed(files, folder, names, key)
-        if distributed.METADATA_NAME in names:
-            return distributed.read(files, folder, key)
+        if format := next((one for one in table.FOLDER_FORMATS if one.recognises(names)), None):
+            return format.read(files, folder, names, key)
         if tag := tags.latest(folder, names):
             tags.require_one_model(folder, tag, names)
             return _read_latest(files, folder, tag, key, depth, resuming)
@@ -129,17 +125,19 @@ def _read_folder(files: Files, folder: Path, key: str | None, depth: int = 0, re
     raise CheckpointNotFoundError(f"There is no checkpoint in {folder}: it holds {shorten(held) or 'nothing'}.")
 
 
-def _require_none_hidden(folder: Path, entry: str, names: set[str]) -> None:
+def _require_none_hidden(folder: Location, entry: str, names: set[str]) -> None:
     """A save of ours removes the other form of its weights, so only a copy that deletes nothing leaves both."""
     index = entry + folders.INDEX_SUFFIX
     if index in names and not any(name.startswith(DRAFT_PREFIX) for name in names):
-        hidden = survey.save_at(folder / index, names)
-        if hidden.is_by_zeroload and not hidden.is_damaged:
+        hidden = ownership.save_at(folder / index, names)
+        if hidden.is_ours and not hidden.is_damaged:
             raise SourceError(f"{folder} holds two saves, {entry} and {index}. Remove the older, or pass one's path.")
 
 
-def _read_tag(files: Files, run: Path, tag: str, key: str | None, depth: int = 0, resuming: bool = False) -> Catalog:
-    if not folders.stays_inside(tag):
+def _read_tag(
+    files: Files, run: Location, tag: str, key: str | None, depth: int = 0, resuming: bool = False
+) -> Catalog:
+    if not stays_inside(tag):
         raise ValueError(f"tag must be the name of a folder in {run}, not {tag!r}.")
     if not is_folder(run):
         raise SourceError(f"{run} is a file, and only a run's folder has tags. Leave tag={tag!r} out.")
@@ -148,11 +146,11 @@ def _read_tag(files: Files, run: Path, tag: str, key: str | None, depth: int = 0
     if depth == _TAG_DEPTH:
         raise SourceError(f"{run / tag} is a tag within a tag within a tag. Pass the checkpoint's own folder.")
     catalog = _read_folder(files, run / tag, key, depth + 1, resuming)
-    catalog.facts.setdefault("tag", tag)
+    catalog.facts = catalog.facts._replace(tag=catalog.facts.tag or tag)
     return catalog
 
 
-def _read_latest(files: Files, run: Path, tag: str, key: str | None, depth: int, resuming: bool) -> Catalog:
+def _read_latest(files: Files, run: Location, tag: str, key: str | None, depth: int, resuming: bool) -> Catalog:
     try:
         return _read_tag(files, run, tag, key, depth, resuming)
     except CheckpointError as error:
@@ -161,18 +159,20 @@ def _read_latest(files: Files, run: Path, tag: str, key: str | None, depth: int,
         raise _damaged_tag(run, tag, error, offer=not depth) from error
 
 
-def _damaged_tag(run: Path, tag: str, error: Exception, offer: bool = True, resumable: bool = False) -> CheckpointError:
+def _damaged_tag(
+    run: Location, tag: str, error: Exception, offer: bool = True, resumable: bool = False
+) -> CheckpointError:
     # Never "not found": a run that has lost its newest save must not be taken for one that has yet to start.
     advice = _offer_tags(run, tag, resumable) if offer else ""
     return CheckpointError(f"The tag {tag!r} of {run} can't be read. {error}{advice}")
 
 
-def _offer_tags(run: Path, but: str | None, resumable: bool) -> str:
+def _offer_tags(run: Location, but: str | None, resumable: bool) -> str:
     whole = list(itertools.islice(_whole_tags(run, but, resumable), _TAGS_OFFERED))
     return f" These tags are whole, and tag= picks one: {shorten(whole)}." if whole else ""
 
 
-def _whole_tags(run: Path, but: str | None, resumable: bool) -> Iterator[str]:
+def _whole_tags(run: Location, but: str | None, resumable: bool) -> Iterator[str]:
     for tag in tags.list_tags(run):
         if tag != but:
             with (
@@ -183,21 +183,21 @@ def _whole_tags(run: Path, but: str | None, resumable: bool) -> Iterator[str]:
                     yield tag
 
 
-def _own_or_tag(files: Files, folder: Path, names: set[str], own: Catalog, depth: int, resuming: bool) -> Catalog:
+def _own_or_tag(files: Files, folder: Location, names: set[str], own: Catalog, depth: int, resuming: bool) -> Catalog:
     """A folder has weights of its own, and `latest` or DeepSpeed's files too.
 
     The weights count if they say that they are the newer, and both count if they are one save. Otherwise a reader of
     weights must choose. `resume` need not, if only the tag can be resumed.
     """
-    is_newer = own.facts.get("after") in tags.stamps_of_rival(folder, names)
+    is_newer = own.facts.after in tags.stamps_of_rival(folder, names)
     if is_newer and (own.training or not resuming):
         return own
     # The Trainer writes both at once.
-    is_trainers = folders.TRAINER_STATE_NAME in names and own.facts.get("writer") != "zeroload"
+    is_trainers = folders.TRAINER_STATE_NAME in names and own.facts.writer != "zeroload"
     tag = None
     try:
         if zero_files.is_tag(names):
-            other, way = read_deepspeed(files, folder, names, None), "a *_model_states.pt"
+            other, way = zero.read(files, folder, names, None), "a *_model_states.pt"
         else:
             tag = tags.latest(folder, names) or ""
             tags.require_one_model(folder, tag, names)
@@ -213,11 +213,11 @@ def _own_or_tag(files: Files, folder: Path, names: set[str], own: Catalog, depth
         other.notes.append(f"Resumed {other.label}. {own.label} was saved after it, but holds only weights.")
         return other
     choose = f"Pass {own.label} for the first, or {way} for the second."
-    likeness = exports.likeness(own, other)
-    if is_trainers and not other.unreadable and (likeness > 0.5 or (resuming and exports.fits(own, other))):
-        return exports.joined(own, other, whole=True)
+    likeness = _likeness(own, other)
+    if is_trainers and not other.unreadable and (likeness > 0.5 or (resuming and _fits(own, other))):
+        return _joined(own, other, whole=True)
     if not own.training and likeness == 1:
-        return exports.joined(own, other, resuming, f"{own.label} and {other.label} differ in some weights. {choose}")
+        return _joined(own, other, resuming, f"{own.label} and {other.label} differ in some weights. {choose}")
     if resuming and not own.training and not is_newer:
         return other
     is_stripped = not other.unreadable.keys().isdisjoint(own.tensors)  # As when its optimizer's files were deleted.
@@ -227,50 +227,37 @@ def _own_or_tag(files: Files, folder: Path, names: set[str], own: Catalog, depth
     raise SourceError(f"{folder} holds two saves: weights of its own, and a checkpoint that may be newer. {choose}")
 
 
-def _read_zero(checkpoint: zero.ZeroCheckpoint, key: str | None) -> Catalog:
-    catalog = checkpoint.catalog() if key is None else checkpoint.model.catalog(key)
-    if key is None:
-        catalog.training = lambda: training_of(checkpoint)
-    folder = checkpoint.model.file.path.parent
-    if zero_files.is_model_file(checkpoint.model.file.path.name):
-        catalog.config_dirs = [folder / os.pardir, folder]
-    return catalog
-
-
-def _read_file(files: Files, path: Path, key: str | None) -> Catalog:
-    if os.path.islink(path) and zero_files.is_model_file(os.path.basename(os.path.realpath(path))):
-        path = Path(os.path.realpath(path))  # The other ranks' files are beside its target.
+def _read_file(files: Files, path: Location, key: str | None) -> Catalog:
+    if fs.is_link(path) and zero_files.is_model_file(fs.resolved(path).name):
+        path = fs.resolved(path)  # The other ranks' files are beside its target.
     if path.name == distributed.METADATA_NAME or path.suffix == ".distcp":
         raise SourceError(f"{path} is only a part of a torch.distributed.checkpoint. Pass its folder.")
     file = files.open(path)
-    kind = kind_of(file)
-    if kind == "torch" and key is None:
-        saved = torch_file.parse(file)
-        if is_model_state(saved.tree):
-            return _read_zero(zero.ZeroCheckpoint(files, zero.tag_of(saved), saved), None)
-        if zero_files.is_optimizer_file(path.name):
-            raise SourceError(f"{path} holds only one rank's part of the optimizer. Pass its folder.")
-        catalog = saved.catalog(None)
+    format = table.recognise(file)
+    if format is torch_file.FORMAT and key is None:
+        catalog = zero.read_file(files, file)
     else:
-        catalog = _read_index(files, file, key) if kind == "json" else _read_weights(file, key)
-    if kind == "json" or path.name in folders.ALL_POINTS:
+        catalog = _read_weights(file, key) if format else _read_index(files, file, key)
+    if not format or path.name in folders.ALL_POINTS:
         catalog.config_dirs = [path.parent]
         if path.name in folders.ADAPTER_POINTS:
-            catalog.facts["adapter"] = True
-        if state := catalog.facts.pop("training state", None):
-            attaching.attach(files, path.parent / state, catalog)
+            catalog.facts = catalog.facts._replace(adapter=True)
+        if state := catalog.facts.state_folder:
+            training.attach(files, path.parent / state, catalog)
     return catalog
 
 
 def _read_weights(file: File, key: str | None) -> Catalog:
-    kind = kind_of(file)
-    if kind == "torch":
-        return torch_file.parse(file).catalog(key)
-    if kind == "json":
+    if not (format := table.recognise(file)):
         raise CheckpointError(f"{file.path} is JSON, and not weights. Copy or download it again.")
-    if key is not None:
-        raise SourceError(f"{file.path} is safetensors, which has no nested dicts. Leave key={key!r} out.")
-    return safetensors_file.read(file)
+    if key is None:
+        catalog = format.read(file)
+    elif format.read_key:
+        catalog = format.read_key(file, key)
+    else:
+        raise SourceError(f"{file.path} is {format.name}, which has no nested dicts. Leave key={key!r} out.")
+    catalog.facts = catalog.facts._replace(format=catalog.facts.format or format.name)
+    return catalog
 
 
 def _read_index(files: Files, index: File, key: str | None) -> Catalog:
@@ -284,16 +271,16 @@ def _read_index(files: Files, index: File, key: str | None) -> Catalog:
                 f"{index.path} lists {len(names):,} shards, and these are missing: {shorten(missing)}. "
                 "Copy or download them again."
             )
-        opened = [files.add(file) for file in for_each(folder, File, paths)]
+        opened = [files.add(file) for file in for_each(folder, fs.open, paths)]
         shards = dict(zip(names, for_each(folder, lambda file: _read_weights(file, key), opened), strict=True))
     finally:
         index.require_current()  # A save switches the index before it touches a shard.
 
-    attaching.require_one_save(index.path, list(shards.values()))
+    training.require_one_save(index.path, list(shards.values()))
     # transformers loads what the index doesn't list too, and our own aliases and extra state are of that kind.
     holders = dict(weight_map)
     for shard, part in shards.items():
-        for name in (*part.tensors, *part.extra_state, *part.unreadable):
+        for name in part.names:
             if name not in weight_map and holders.setdefault(name, shard) != shard:
                 raise CheckpointError(
                     f"{name!r} is in both {holders[name]} and {shard}, and {index.path} doesn't say which counts. "
@@ -318,10 +305,53 @@ def _read_index(files: Files, index: File, key: str | None) -> Catalog:
         catalog.checks += part.checks
         catalog.versions |= part.versions
         catalog.metadata |= part.metadata
-    formats = sorted({part.facts["format"] for part in shards.values()})
-    catalog.facts = {"format": " and ".join(formats), "shards": len(shards)}
-    shared = ("training state", "save", "after")
-    catalog.facts |= {key: part.facts[key] for part in shards.values() for key in shared if key in part.facts}
-    if shards and all("writer" in part.facts for part in shards.values()):
-        catalog.facts["writer"] = "zeroload"
+    facts = [part.facts for part in shards.values()]
+    catalog.facts = Facts(
+        format=" and ".join(sorted({str(one.format) for one in facts})),
+        shards=len(shards),
+        writer="zeroload" if facts and all(one.writer for one in facts) else None,
+        save=next((one.save for one in facts if one.save), None),
+        after=next((one.after for one in facts if one.after), None),
+        state_folder=next((one.state_folder for one in facts if one.state_folder), None),
+    )
     return catalog
+
+
+def _fits(export: Catalog, tag: Catalog) -> bool:
+    """Whether the tag has every tensor of the export, which may be hollow."""
+    return all(name in tag.tensors and t.shape in (tag.tensors[name].shape, (0,)) for name, t in export.tensors.items())
+
+
+def _likeness(export: Catalog, tag: Catalog) -> float:
+    """The share of the export's tensors that look like the tag's, rounded. It goes by samples, so it proves nothing."""
+
+    def agrees(copy: StoredTensor, original: StoredTensor) -> bool:
+        if not {copy.dtype, original.dtype} <= rounding.DTYPES:
+            return not copy.numel or rounding.are_alike(copy, original)
+        return rounding.agree(original, copy, Run(0, copy.numel))
+
+    alike = (agrees(copy, tag.tensors[name]) for name, copy in export.tensors.items())
+    return sum(alike) / max(1, len(export.tensors)) if _fits(export, tag) else 0
+
+
+def _joined(export: Catalog, tag: Catalog, whole: bool, objection: str | None = None) -> Catalog:
+    """The export's weights with the tag's masters. If `whole`, also with all else that the tag has.
+
+    The export wins where they differ. With an `objection`, reading such an element raises that instead.
+    """
+
+    @functools.cache
+    def join(copy: StoredTensor, original: StoredTensor) -> StoredTensor:
+        if copy.shape != original.shape:
+            return original
+        if objection and {copy.dtype, original.dtype} <= rounding.DTYPES:
+            return Refined(copy, original, objection)
+        return refined(copy, original)
+
+    own = {name: join(copy, tag.tensors[name]) for name, copy in export.tensors.items()}
+    notes = [f"Took the masters in {tag.label}, of which {export.label} is a copy."]
+    if not whole:
+        return replace(export, tensors=own, notes=export.notes + notes, training=tag.training)
+    twins = {tag.tensors[name]: tensor for name, tensor in own.items()}
+    tensors = {name: own.get(name) or twins.get(tensor, tensor) for name, tensor in tag.tensors.items()}
+    return replace(tag, tensors=tensors, notes=tag.notes + notes, checks=tag.checks + export.checks)

@@ -9,22 +9,20 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from zeroload.core import limits
+from zeroload.core.catalog import Location
 from zeroload.core.dtypes import FLOAT8, FLOATS, ITEMSIZE
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.training import Training
 from zeroload.formats import plain, safetensors_file, training
-from zeroload.formats.frame import Entry, Extras, Frame
-from zeroload.formats.torch import torch_frame
-from zeroload.storage.folder import ADAPTER_NAME, INDEX_SUFFIX, STATE_PREFIX, WEIGHTS_NAME, format_of, shard_name
-from zeroload.storage.urls import locate
+from zeroload.formats.base import Entry, Extras, Format, Frame
+from zeroload.formats.folder import ADAPTER_NAME, INDEX_SUFFIX, STATE_PREFIX, WEIGHTS_NAME
+from zeroload.formats.table import FORMATS, format_of
 
 __all__ = ["Entry", "Extras", "Identity", "Layout", "plan"]
 
-_FRAMES = {"safetensors": safetensors_file.frame, "torch": torch_frame.frame}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([KMGT])(I?))?B?\s*", re.IGNORECASE)
 
 
@@ -44,9 +42,9 @@ class PlannedFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    destination: Path
+    destination: Location
     is_folder: bool
-    format: str
+    format: Format
     entries: tuple[Entry, ...]
     files: tuple[PlannedFile, ...]
     """Any files of training state, the weight files, and then the index if there is one."""
@@ -69,16 +67,17 @@ class Layout:
         return {file.name: file.frame.size for file in self.files}
 
     @property
-    def paths(self) -> list[Path]:
-        return [self.path(file.name) for file in self.files]
+    def folder(self) -> Location:
+        return self.destination if self.is_folder else self.destination.parent
 
-    def path(self, name: str) -> Path:
-        """Where a file ends up."""
-        return self.destination / name if self.is_folder else self.destination
+    @property
+    def paths(self) -> list[Any]:
+        """Where the files end up: `Location`s, or in a store `Url`s."""
+        return [self.folder / file.name for file in self.files]
 
 
 def plan(
-    destination: Path,
+    destination: Location,
     entries: Sequence[Entry],
     extras: Extras,
     format: str | None,
@@ -88,40 +87,41 @@ def plan(
     is_adapter: bool = False,
 ) -> Layout:
     """Lay out `entries`, in order, and then the distinct tensors of `state`. One file is never sharded."""
-    destination = locate(destination)
     shard_bytes = parse_size(max_shard_size)
     implied = format_of(destination)
-    if format not in (None, *_FRAMES):
-        raise ValueError(f'format must be "safetensors" or "torch", not {format!r}.')
-    if format and implied and format != implied:
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be {' or '.join(map(json.dumps, FORMATS))}, not {format!r}.")
+    if format and implied and format != implied.name:
         raise ValueError(f"format={format!r} contradicts the suffix of {destination}. Change one of them.")
-    format = format or implied or "safetensors"
+    chosen = implied or FORMATS[format or "safetensors"]
     entries = weights = tuple(entries)
     _check(entries, extras.extra_state)
 
     groups = [range(len(entries))] if implied or is_adapter else _split(entries, shard_bytes)
     if len(groups) == 1:
-        names = [destination.name if implied else (ADAPTER_NAME if is_adapter else WEIGHTS_NAME)[format]]
+        names = [destination.name if implied else (ADAPTER_NAME if is_adapter else WEIGHTS_NAME)[chosen.name]]
     else:
-        names = [shard_name(format, number + 1, len(groups)) for number in range(len(groups))]
+        names = [f"{chosen.stem}-{at + 1:05d}-of-{len(groups):05d}{chosen.suffixes[0]}" for at in range(len(groups))]
     known = {"save": identity.save if state or len(groups) > 1 else None, "after": identity.after}
     in_all = Extras(identity={key: value for key, value in known.items() if value}, metadata=extras.metadata)
     extras = extras._replace(identity=in_all.identity, state_folder=STATE_PREFIX + identity.save if state else None)
     files = [
-        PlannedFile(name, group, _FRAMES[format](entries[group.start : group.stop], in_all if group.start else extras))
+        PlannedFile(name, group, chosen.frame(entries[group.start : group.stop], in_all if group.start else extras))
         for name, group in zip(names, groups, strict=True)
     ]
     if len(files) > 1:
-        files.append(_index(format, entries, extras.extra_state, files))
+        files.append(_index(chosen, entries, extras.extra_state, files))
     if state:
-        if implied or format != "safetensors":
-            raise ValueError(f"A resumable save is a folder of safetensors, so it can't be {destination} as {format}.")
+        if implied or chosen.name != "safetensors":
+            raise ValueError(
+                f"A resumable save is a folder of safetensors, so it can't be {destination} as {chosen.name}."
+            )
         entries, state_files = _state_files(identity.save, state, entries, shard_bytes)
         files = state_files + files
     in_order = sorted(files, key=lambda file: file.entries.start)
     places = tuple((file.name, start) for file in in_order for start in file.frame.starts)
     nbytes, step = sum(entry.nbytes for entry in entries), state.record.global_steps if state else None
-    return Layout(destination, not implied, format, entries, tuple(files), places, nbytes, weights, extras, step)
+    return Layout(destination, not implied, chosen, entries, tuple(files), places, nbytes, weights, extras, step)
 
 
 def main_dtype(entries: Sequence[Entry]) -> str | None:
@@ -202,10 +202,9 @@ def _split(entries: Sequence[Entry], shard_bytes: int) -> list[range]:
 
 
 def _index(
-    format: str, entries: Sequence[Entry], extra_state: Mapping[str, Any], shards: list[PlannedFile]
+    format: Format, entries: Sequence[Entry], extra_state: Mapping[str, Any], shards: list[PlannedFile]
 ) -> PlannedFile:
-    # It lists what other readers will find in the shards, and in safetensors they see no aliases or extra state.
-    everything = format == "torch"
+    everything = format.shows_all_names
     weight_map = dict.fromkeys(extra_state if everything else (), shards[0].name)
     for shard in shards:
         for index in shard.entries:
@@ -215,4 +214,4 @@ def _index(
         "total_size": sum(entry.nbytes for entry in entries),
     }
     text = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2).encode() + b"\n"
-    return _text_file(WEIGHTS_NAME[format] + INDEX_SUFFIX, text)
+    return _text_file(WEIGHTS_NAME[format.name] + INDEX_SUFFIX, text)

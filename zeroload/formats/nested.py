@@ -12,8 +12,8 @@ from zeroload.core import limits
 from zeroload.core.catalog import Catalog
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.formats import plain
-from zeroload.formats.torch.objects import as_array
-from zeroload.storage.local import SourceError
+from zeroload.formats.plain import as_array
+from zeroload.storage.base import SourceError
 
 # Where trainers keep the weights in a checkpoint that holds more.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "module")

@@ -12,13 +12,12 @@ from typing import Any
 from zeroload.core import limits
 from zeroload.core.catalog import Catalog
 from zeroload.core.dtypes import ITEMSIZE
-from zeroload.core.errors import CheckpointError, UnsupportedError
+from zeroload.core.errors import UnsupportedError
 from zeroload.formats import plain
-from zeroload.formats.frame import Entry, Extras, Frame, identity_in
+from zeroload.formats.base import Entry, Extras, Format, Frame, damaged, our_facts, parse_json
 from zeroload.formats.torch.unpickling import as_key
 from zeroload.formats.views import Storage, View
-from zeroload.storage.folder import parse_json, stays_inside
-from zeroload.storage.local import File
+from zeroload.storage.base import File, stays_inside
 
 _VERSION = 1
 _METADATA = "__metadata__"
@@ -49,24 +48,24 @@ def is_safetensors(head: bytes) -> bool:
 def read(file: File) -> Catalog:
     length = int.from_bytes(file.read(0, 8), "little")
     if length > limits.HEADER_BYTES:
-        raise _damaged(file, f"its header claims {length:,} bytes, over the limit of {limits.HEADER_BYTES:,}")
+        raise damaged(file, f"its header claims {length:,} bytes, over the limit of {limits.HEADER_BYTES:,}")
     try:
         header = parse_json(file.read(8, length))
     except ValueError as error:
-        raise _damaged(file, f"its header is not valid JSON ({error})") from error
+        raise damaged(file, f"its header is not valid JSON ({error})") from error
     if not isinstance(header, dict) or len(header) > limits.TENSORS:
-        raise _damaged(file, f"its header is not a table of tensors within the limit of {limits.TENSORS:,}")
+        raise damaged(file, f"its header is not a table of tensors within the limit of {limits.TENSORS:,}")
     metadata = header.pop(_METADATA, None)
-    catalog = Catalog(str(file.path), facts={"format": "safetensors"})
+    catalog = Catalog(str(file.path))
     extents = []
     for name, entry in header.items():
         try:
             code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
             dtype = _DTYPES.get(code)
         except (KeyError, TypeError, ValueError):
-            raise _damaged(file, f"the entry for {name!r} is malformed") from None
+            raise damaged(file, f"the entry for {name!r} is malformed") from None
         if not (limits.is_shape(shape) and limits.is_count(begin) and limits.is_count(end) and begin <= end):
-            raise _damaged(file, f"the entry for {name!r} is malformed")
+            raise damaged(file, f"the entry for {name!r} is malformed")
         extents.append((begin, end))
         if dtype == _FLOAT4 and shape and shape[-1] % 2 == 0:
             shape = [*shape[:-1], shape[-1] // 2]
@@ -75,7 +74,7 @@ def read(file: File) -> Catalog:
             continue
         view = catalog.tensors[name] = View(Storage(file, 8 + length + begin, end - begin), tuple(shape), dtype)
         if view.nbytes != end - begin:
-            raise _damaged(file, f"{name!r} has {end - begin:,} bytes, and its shape needs {view.nbytes:,}")
+            raise damaged(file, f"{name!r} has {end - begin:,} bytes, and its shape needs {view.nbytes:,}")
     _check_extents(file, extents, 8 + length)
     if isinstance(metadata, dict):
         if "zeroload" in metadata:
@@ -137,15 +136,13 @@ def _add_metadata(file: File, catalog: Catalog, text: object) -> None:
         case {"version": 1, "ties": dict(ties), "extra_state": dict(extra), **optional} if len(ties) <= limits.TENSORS:
             versions, state = optional.get("module_versions", {}), optional.get("training_state")
         case _:
-            raise _damaged(file, "its zeroload metadata is malformed")
-    catalog.facts |= {"writer": "zeroload", **identity_in(optional)}
+            raise damaged(file, "its zeroload metadata is malformed")
     if not isinstance(versions, dict) or not all(map(limits.is_count, versions.values())):
-        raise _damaged(file, "its modules' versions are malformed")
+        raise damaged(file, "its modules' versions are malformed")
     catalog.versions = versions
-    if state is not None:
-        if not stays_inside(state):
-            raise _damaged(file, "it names training state outside its folder")
-        catalog.facts["training state"] = state
+    if state is not None and not stays_inside(state):
+        raise damaged(file, "it names training state outside its folder")
+    catalog.facts = our_facts(optional)._replace(state_folder=state)
     # Other tools copy metadata along as they add and drop tensors, so a tensor that is really there wins.
     stored = {*catalog.tensors, *catalog.unreadable}
     for alias, name in ties.items():
@@ -167,12 +164,11 @@ def _check_extents(file: File, extents: list[tuple[int, int]], start: int) -> No
     position = 0
     for begin, end in sorted(extents):
         if begin != position:
-            raise _damaged(file, f"its tensors overlap or leave a gap at byte {start + position:,}")
+            raise damaged(file, f"its tensors overlap or leave a gap at byte {start + position:,}")
         position = end
     file.require(start + position)
     if start + position < file.size:
-        raise _damaged(file, f"it has {file.size:,} bytes, and its header describes {start + position:,}")
+        raise damaged(file, f"it has {file.size:,} bytes, and its header describes {start + position:,}")
 
 
-def _damaged(file: File, cause: str) -> CheckpointError:
-    return CheckpointError(f"{file.path} is damaged: {cause}. Copy or download it again.")
+FORMAT = Format("safetensors", (".safetensors",), is_safetensors, read, frame, has_metadata=True)

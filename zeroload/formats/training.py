@@ -2,25 +2,35 @@
 
 It is a folder beside the weights: a JSON record, and safetensors files of whole, named tensors. The weights' header
 names the folder, so whichever weights a reader finds, it finds the state that belongs to them.
+What differs between ranks is one tensor with a row for each, so that a rank reads only its own.
 """
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from typing import Any, NoReturn
 
 from zeroload.core import limits
-from zeroload.core.errors import CheckpointError, UnsupportedError
-from zeroload.core.training import Record, StateGroup, with_fused_counts
-from zeroload.formats import plain
+from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
+from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.core.runs import Run
+from zeroload.core.training import MASTERS, Record, StateGroup, Training, with_fused_counts
+from zeroload.formats import plain, safetensors_file
+from zeroload.formats.base import read_json
+from zeroload.formats.rounding import refined
 from zeroload.formats.torch.unpickling import as_key
-from zeroload.storage import folder as folders
-from zeroload.storage.local import File
+from zeroload.storage.base import File, RequestError, SourceError, stays_inside
+from zeroload.storage.fs import Files, exists, is_folder
 
 VERSION = 2
 RECORD_NAME = "state.json"
 _SINCE_VERSION_2 = {"default_lr", "helpers", "sampled", "save"}
+_CHUNK_BYTES = 4 * limits.MIB
 
 
 def encode(record: Record, files: Mapping[str, list[str]]) -> bytes:
@@ -37,7 +47,7 @@ def encode(record: Record, files: Mapping[str, list[str]]) -> bytes:
 
 def decode(file: File) -> tuple[Record, dict[str, list[str]]]:
     """The record, and each role's files."""
-    values = folders.read_json(file)
+    values = read_json(file)
     version = values.get("version") if isinstance(values, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise UnsupportedError(
@@ -56,7 +66,7 @@ def decode(file: File) -> tuple[Record, dict[str, list[str]]]:
         record.client_states = [states[index] for index in values["client_states"]["by_rank"]]
         listed = {role: list(names) for role, names in values["files"].items()}
         sound = version in (1, VERSION) and _is_sound(record)
-        if sound and all(folders.stays_inside(name) for names in listed.values() for name in names):
+        if sound and all(stays_inside(name) for names in listed.values() for name in names):
             return record, listed
     except (AttributeError, LookupError, TypeError, ValueError):
         pass
@@ -77,3 +87,70 @@ def _is_sound(record: Record) -> bool:
         and all(limits.is_count(c.start) for c in record.cohorts)
         and all(limits.is_count(c.group) and all(type(name) is str for name in c.names) for c in record.cohorts)
     )
+
+
+def require_one_save(label: Location, parts: Sequence[Catalog]) -> None:
+    """A file that another tool wrote has no identity: it is taken for an edit. Nor has one of version 1."""
+    saves = {part.facts.save: part.label for part in parts if part.facts.save or part.facts.writer}
+    if len(saves) > 1:
+        raise CheckpointError(
+            f"{label} mixes the files of different saves: {shorten(saves.values(), ' and ')}. "
+            "Copy one save's files again, or use another tag."
+        )
+
+
+def _fail(error: Exception) -> NoReturn:
+    raise error
+
+
+def attach(files: Files, folder: Location, catalog: Catalog) -> None:
+    """Give the weights of a resumable save their masters, and the way to the rest of their state."""
+    try:
+        if not exists(folder / RECORD_NAME) and not is_folder(folder):
+            catalog.notes.append(f"{folder} is gone, so {catalog.label} has no masters and can't be resumed.")
+            return
+        record, listed = decode(files.open(folder / RECORD_NAME))
+    except SourceError as error:
+        if not (isinstance(error.__cause__, RequestError) and error.__cause__.is_denial):
+            raise
+        catalog.notes.append(f"{catalog.label} comes without its masters, as from a link signed for it alone: {error}")
+        catalog.training = functools.partial(_fail, error)
+        return
+
+    recorded = Facts(writer="zeroload", save=record.save)
+    require_one_save(folder.parent, [catalog, Catalog(str(folder / RECORD_NAME), facts=recorded)])
+
+    def read(role: str) -> dict[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for name in listed.get(role, ()):
+            if not exists(folder / name):
+                raise CheckpointError(
+                    f"{folder / name} is missing. Copy it again, or use another tag. For the weights alone, "
+                    f"use zeroload.load{f' after removing {folder}' if role == MASTERS else ''}."
+                )
+            part = safetensors_file.read(files.open(folder / name))
+            require_one_save(folder.parent, [catalog, part])
+            tensors |= part.tensors
+        return tensors
+
+    once = functools.cache(refined)  # Ties stay ties.
+    masters = read(MASTERS)
+    catalog.tensors |= {name: once(t, masters[name]) for name, t in catalog.tensors.items() if name in masters}
+    catalog.facts = catalog.facts._replace(state_folder=None, resumable=True, step=record.global_steps)
+    catalog.training = lambda: Training(record, {role: read(role) for role in listed if role != MASTERS})
+
+
+def checksum(tensor: StoredTensor) -> int:
+    crc = 0
+    for run in Run(0, tensor.numel).chunks(_CHUNK_BYTES // ITEMSIZE[tensor.dtype]):
+        crc = zlib.crc32(tensor.bytes_of(*run), crc)
+    return crc
+
+
+def encode_row(frozen: Any) -> bytes:
+    """Extra state as JSON, which spaces may pad to the length of the longest row."""
+    return json.dumps(plain.to_json(frozen)).encode()
+
+
+def decode_row(row: bytes) -> Any:
+    return plain.from_json(json.loads(row), as_key)

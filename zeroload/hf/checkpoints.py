@@ -19,12 +19,12 @@ from transformers import trainer as stock
 
 from zeroload.core.errors import CheckpointError
 from zeroload.core.patching import replaced, wrapped
-from zeroload.formats import survey
+from zeroload.formats import folder as folders
+from zeroload.formats import ownership
 from zeroload.hf.saving import count_not_finite
 from zeroload.ranks.group import RankGroup
-from zeroload.storage import drafts, local
-from zeroload.storage import folder as folders
-from zeroload.storage.publish import sync
+from zeroload.storage import drafts, fs
+from zeroload.storage.disk import sync
 
 # Made by rank 0, so a host that doesn't see it has a disk of its own; and gone if another job has taken over.
 _MARKER = "rank0"
@@ -62,7 +62,7 @@ class CheckpointDraft:
                 (self._home / _MARKER).touch()
             group.rendezvous("making the draft")
             leads_its_host = any(ranks[0] == group.rank for ranks in group.hosts())
-            self._has_own_disk = leads_its_host and not local.exists(self._home / _MARKER)
+            self._has_own_disk = leads_its_host and not fs.exists(self._home / _MARKER)
             if self._has_own_disk:
                 self._clear_other_drafts()
 
@@ -125,8 +125,8 @@ def _link_the_rest(old: Path, new: Path) -> None:
 
 def _model_files(folder: Path) -> Iterator[Path]:
     """The weights in a folder, with their configs and training state. A model's other adapters are in subfolders."""
-    names = local.list_folder(folder) if folder.is_dir() else set()
-    yield from (folder / name for one in survey.saves_in(folder, names) for name in one.save.files)
+    names = fs.list_folder(folder) if folder.is_dir() else set()
+    yield from (folder / name for one in ownership.saves_in(folder, names) for name in one.files)
     yield from (folder / name for name in _CONFIGS)
     if folders.ADAPTER_CONFIG_NAME in names or not any(name in names for name in folders.ENTRY_POINTS):
         for config in folder.glob(f"*/{folders.ADAPTER_CONFIG_NAME}"):
@@ -180,7 +180,7 @@ def uploading(output_dir: Path, checkpoint: Path | None = None) -> Iterator[None
 
     def upload_folder(api: HfApi, original: Any, **options: Any) -> Any:
         folder = Path(options["folder_path"])
-        ignored, deleted = [f"*{folders.DRAFT_PREFIX}*"], []
+        ignored, deleted = [f"*{drafts.DRAFT_PREFIX}*"], []
         if folder == output_dir:
             if checkpoint:
                 _remove_older_weights(output_dir, checkpoint)

@@ -18,11 +18,11 @@ import transformers
 
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.patching import wrapped
+from zeroload.formats.folder import ENTRY_POINTS
 from zeroload.models.deepspeed import engines
 from zeroload.models.deepspeed.partitions import full_shape, is_partitioned
 from zeroload.models.transformers import adapters
 from zeroload.ranks.group import RankGroup
-from zeroload.storage.folder import ENTRY_POINTS
 
 _guards = ExitStack()
 _reasons: set[str] = set()

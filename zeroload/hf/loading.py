@@ -12,12 +12,12 @@ from transformers import trainer as stock
 
 import zeroload
 from zeroload.core.errors import CheckpointError
+from zeroload.formats.folder import ALL_POINTS, STATE_PREFIX
 from zeroload.hf.checkpoints import RUN_FOLDER
 from zeroload.hf.saving import adapter_folders, follows_a_metric, group_of, on_rank_0, schedule_in_engine
 from zeroload.models.transformers import adapters
 from zeroload.ops.fallback import is_supported
 from zeroload.ops.training.positional import with_optimizer
-from zeroload.storage.folder import ALL_POINTS, STATE_PREFIX
 
 
 def _find(trainer: Any, checkpoint: Path) -> tuple[Path, list[str], list[tuple[str | None, Path]]]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.core.names import Selection
 from zeroload.core.patching import replaced
 from zeroload.core.reports import LoadReport
+from zeroload.formats.folder import read_index
 from zeroload.hf import guards
 from zeroload.models.deepspeed import building
 from zeroload.models.deepspeed.partitions import is_partitioned
@@ -37,8 +38,7 @@ from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back
 from zeroload.ops.load import load_into
 from zeroload.ops.sources.opening import open_sources
 from zeroload.ops.sources.state import SourceState
-from zeroload.storage.folder import read_index
-from zeroload.storage.local import File
+from zeroload.storage import fs
 from zeroload.transfer.tensors import Tensor
 
 _HOOKED = {
@@ -232,7 +232,7 @@ def _initialize_the_rest(call: Call, outcome: Any) -> None:
 
 def version_of(path: str) -> object:
     """What shows that a file has changed, or is gone."""
-    with suppress(CheckpointError), closing(File(Path(path))) as file:
+    with suppress(CheckpointError), fs.open(Path(path)) as file:
         return file.version
     return None
 
@@ -243,7 +243,7 @@ def open_shards(call: Call, shards: list[Any]) -> Catalog[Tensor]:
         return open_sources(call, shards)[0]
     folder, names = Path(shards[0]).parent, {Path(shard).name for shard in shards}
     for index in sorted(folder.glob("*.index*.json")):
-        with suppress(CheckpointError), closing(File(index)) as file:
+        with suppress(CheckpointError), fs.open(index) as file:
             if {Path(name).name for name in read_index(file).values()} == names:
                 break
     else:

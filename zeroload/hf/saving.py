@@ -16,17 +16,19 @@ from safetensors.torch import load_file, save_file
 from transformers.trainer import PREFIX_CHECKPOINT_DIR, TRAINING_ARGS_NAME
 
 import zeroload
+from zeroload.core.catalog import Location
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced
 from zeroload.core.runs import Run
+from zeroload.formats.folder import ADAPTER_NAME, ALL_POINTS, STATE_PREFIX
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapters
 from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, is_supported
 from zeroload.ranks.group import RankGroup
-from zeroload.storage import local
-from zeroload.storage.folder import ADAPTER_NAME, ALL_POINTS, DRAFT_PREFIX, STATE_PREFIX
+from zeroload.storage import fs
+from zeroload.storage.drafts import DRAFT_PREFIX
 from zeroload.storage.urls import locate
 
 T = TypeVar("T")
@@ -230,19 +232,19 @@ def accelerate_save_model(
     )
 
 
-def _has_training_state(folder: Path) -> bool:
-    names = local.list_folder(folder) if local.is_folder(folder) else ()
-    return any(name.startswith(STATE_PREFIX) and local.is_folder(folder / name) for name in names)
+def _has_training_state(folder: Location) -> bool:
+    names = fs.list_folder(folder) if fs.is_folder(folder) else ()
+    return any(name.startswith(STATE_PREFIX) and fs.is_folder(folder / name) for name in names)
 
 
-def _may_overwrite(group: RankGroup, model: Any, folder: Path) -> bool:
+def _may_overwrite(group: RankGroup, model: Any, folder: Location) -> bool:
     """Collective. The frameworks' `save_model` overwrite any weights, and have no `overwrite=`.
 
     A refusal at the end of a run would lose the model that was just trained, so ours overwrite too, unless that costs
     training state or finite weights.
     """
     with group.assembled():
-        has_weights = group.rank == 0 and any(local.is_file(folder / name) for name in ALL_POINTS)
+        has_weights = group.rank == 0 and any(fs.is_file(folder / name) for name in ALL_POINTS)
         if not group.share("looking at the folder", has_weights and not _has_training_state(folder)):
             return False
         return not group.rendezvous("looking for NaN", any(count_not_finite(model)), any)

@@ -16,14 +16,14 @@ from zeroload.core.progress import Progress
 from zeroload.core.reports import SaveReport
 from zeroload.core.runs import Placement
 from zeroload.core.training import MASTERS, Training, masters_of
+from zeroload.formats import folder as folders
 from zeroload.formats import layout as layouts
-from zeroload.formats import side_files, survey
+from zeroload.formats import ownership, tags
 from zeroload.formats.destination import Destination
 from zeroload.ops import open
 from zeroload.ops.drafting import Prepared, write_and_publish
 from zeroload.ranks.group import RankGroup
-from zeroload.storage import folder as folders
-from zeroload.storage.local import exists
+from zeroload.storage.fs import exists
 from zeroload.transfer import reader
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Tensor
@@ -84,15 +84,19 @@ def convert(
         catalog, chosen = opened._catalog, include is not None or exclude is not None
         stored, entries, extras = _described(catalog, selection, wanted, chosen)
         state = _training(catalog, selection, entries, chosen) if resumable else None
-        is_adapter = "adapter" in catalog.facts
+        is_adapter = bool(catalog.facts.adapter)
         layout = layouts.plan(
             target.path, entries, extras, format, max_shard_size, target.new_identity(), state, is_adapter
         )
-        if layout.format == "torch" and not chosen:
-            _refuse_metadata(catalog)
+        if not layout.format.has_metadata and not chosen:
+            _refuse_metadata(catalog, layout.format.name)
         carried = {}
         if layout.is_folder:
-            carried = side_files.collect(catalog.config_dirs, layouts.main_dtype(entries), is_adapter, resumable)
+            carried = folders.side_files(catalog.config_dirs, layouts.main_dtype(entries), is_adapter, resumable)
+        if folders.TRAINER_STATE_NAME in carried:
+            tags.require_one_tag(
+                [home for home in catalog.config_dirs if exists(home / folders.TRAINER_STATE_NAME)][-1]
+            )
         target.check(layout, carried)
         stored += [tensor for *_, tensor in state.distinct()] if state else []
         prepared = Prepared([Tensor.of(one.shape, one, Placement.on(0)) for one in stored], layout, carried, target)
@@ -128,10 +132,10 @@ def _described(
     return [*entries], [*entries.values()], layouts.Extras(extra_state, catalog.versions, metadata=catalog.metadata)
 
 
-def _refuse_metadata(catalog: Catalog) -> None:
-    if lost := survey.metadata_in_words(catalog.metadata, catalog.tensors):
+def _refuse_metadata(catalog: Catalog, format: str) -> None:
+    if lost := ownership.metadata_in_words(catalog.metadata, catalog.tensors):
         raise UnsupportedError(
-            f"{catalog.label} holds {shorten(lost)}, and a torch file has no place for that. "
+            f"{catalog.label} holds {shorten(lost)}, and a {format} file has no place for that. "
             "Convert to safetensors, or pass include='*' to write just the tensors."
         )
 
@@ -161,7 +165,7 @@ def _require_whole(catalog: Catalog, selected: set[str], chosen: bool) -> None:
             f"state_dict() gives them: {shorten(hollow)}. Convert the run's DeepSpeed checkpoint instead, or leave "
             "these out with exclude=."
         )
-    if catalog.facts.get("adapter") == "beside its base":
+    if catalog.facts.adapter == "beside its base":
         raise UnsupportedError(
             f"{catalog.label} is a base and an adapter, and readers of one folder with both would see only the base. "
             "Convert each by itself, or load them into a PEFT model and save that with merge_lora=True."

@@ -7,27 +7,20 @@ whole checkpoint lands on rank 0's host. In an object store, too, each file has 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from zeroload.core import casting
-from zeroload.core.errors import CheckpointError, UnsupportedError
+from zeroload.core.errors import UnsupportedError
 from zeroload.core.reports import SaveReport
 from zeroload.core.runs import Placement, Run
-from zeroload.formats import finite
 from zeroload.formats.destination import Destination
 from zeroload.formats.layout import Layout
-from zeroload.formats.uploading import Uploader, rounds
-from zeroload.formats.writing import Writer, merge_checksums, seal
-from zeroload.ranks.group import name_ranks
-from zeroload.storage import local
-from zeroload.storage.publish import Draft
-from zeroload.storage.uploads import StoreDraft
-from zeroload.storage.urls import as_url
+from zeroload.formats.writer import Writer, merged, rounds
+from zeroload.ranks.group import RankGroup, name_ranks
+from zeroload.storage.drafts import Output
 from zeroload.transfer import buckets
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Move, Sink, Tensor
@@ -60,102 +53,52 @@ def write_and_publish(
     executor: Executor, save: Prepared, method: str = "auto", move: Callable[[Sequence[Move]], set[str]] | None = None
 ) -> str | None:
     """Collective. `move` is for sources that the executor can't just read. Returns why bytes were exchanged, if so."""
-    group = executor.group
-    writing = _Writing(
-        executor, save, method, move or partial(executor.move, counted=True), finite.Watch(save.layout.weights)
-    )
+    group, layout = executor.group, save.layout
     executor.progress.expect(sum(tensor.nbytes for tensor in save.tensors))
-    fill = _to_store if as_url(save.layout.destination) else _to_disk
-    drafting = save.destination.draft(save.layout, group.heartbeat) if group.rank == 0 else nullcontext()
+    drafting = save.destination.draft(layout, group.heartbeat) if group.rank == 0 else nullcontext()
     with drafting as draft, group.together():
-        exchanged = fill(writing, draft)
-        flaws = group.rendezvous("finishing the draft", writing.watch.worst(), finite.worst_of)
+        ticket = group.share("making the draft", draft.ticket if draft else None)
+        with Writer(layout, ticket, group.heartbeat) as writer:
+            ranks, exchanged = _choose_writers(group, writer.output, method)
+            owners = buckets.share_out([file.frame.size for file in layout.files], ranks)
+            writer.owned = {name for name, owner in zip(layout.sizes, owners, strict=True) if owner == group.rank}
+            owner_of = {
+                index: owner for file, owner in zip(layout.files, owners, strict=True) for index in file.entries
+            }
+
+            def write(index: int, run: Run, data: memoryview) -> None:
+                writer.write(index, run.offset, data)
+                group.heartbeat()  # From a GPU, a whole slot of small tensors is written at once.
+
+            def target(index: int) -> Tensor:
+                entry, source = layout.entries[index], save.tensors[index]
+                where = Placement.on(owner_of[index]) if exchanged else source.shared_out(group.ranks)
+                return Tensor.of(entry.shape, Sink(entry.dtype, partial(write, index)), where)
+
+            for indexes in rounds(layout, owner_of, writer.output.round_bytes):
+                save.fill(move or partial(executor.move, counted=True), {index: target(index) for index in indexes})
+            tally = group.rendezvous("writing", writer.tally(), merged)
+            own_receipts = writer.seal(tally)
+        gathered = group.gather("finishing the draft", own_receipts, 0)
         if draft:
+            receipts = {name: receipt for some in gathered for name, receipt in some.items()}
             with group.working():
-                save.destination.publish(draft, save.layout, save.side_files, flaws)
+                save.destination.publish(draft, layout, save.side_files, tally.flaws, receipts)
     return exchanged
 
 
-@dataclass
-class _Writing:
-    executor: Executor
-    save: Prepared
-    method: str
-    move: Callable[[Sequence[Move]], set[str]]
-    watch: finite.Watch
-
-    def fill(self, places: Mapping[int, Placement], writer: Writer | Uploader) -> None:
-        """Collective. Write the entries that `places` lists, each from the ranks that it gives."""
-
-        def write(index: int, run: Run, data: memoryview) -> None:
-            self.watch.look(index, data)
-            writer.write(index, run.offset, data)
-            self.executor.group.heartbeat()  # From a GPU, a whole slot of small tensors is written at once.
-
-        def target(index: int) -> Tensor:
-            entry = self.save.layout.entries[index]
-            return Tensor.of(entry.shape, Sink(entry.dtype, partial(write, index)), places[index])
-
-        self.save.fill(self.move, {index: target(index) for index in places})
-
-
-def _to_disk(writing: _Writing, draft: Draft | None) -> str | None:
-    group, layout = writing.executor.group, writing.save.layout
-    folder = group.share("making the draft", draft.folder if draft else None)
-    writers, exchanged = _choose_writers(writing, folder)
-    owners, owner_of = _share_out(layout, writers)
-    with Writer(layout, folder) as writer:
-        places = {
-            index: Placement.on(owner_of[index]) if exchanged else tensor.shared_out(group.ranks)
-            for index, tensor in enumerate(writing.save.tensors)
-        }
-        writing.fill(places, writer)
-        mine = writer.finish()
-    checksums = group.rendezvous("writing", mine, merge_checksums)
-    for file, owner in zip(layout.files, owners, strict=True):
-        if owner == group.rank:
-            seal(replace(layout, files=(file,)), folder, checksums)
-            group.heartbeat()
-    return exchanged
-
-
-def _to_store(writing: _Writing, draft: Draft | None) -> str | None:
-    assert isinstance(draft, StoreDraft | None)
-    group, layout = writing.executor.group, writing.save.layout
-    reason = "an object has one writer" if group.size > 1 else "as asked" if writing.method == "exchange" else None
-    if reason and writing.method == "direct":
-        raise UnsupportedError(f"method='direct' can't save to {layout.destination}: {reason}. Leave method at 'auto'.")
-    uploads = group.share("making the draft", draft.uploads if draft else None)
-    owners, owner_of = _share_out(layout, buckets.workers(group.hosts()))
-    mine = {f.name: uploads[f.name] for f, owner in zip(layout.files, owners, strict=True) if owner == group.rank}
-    with Uploader(layout, mine, group.heartbeat) as uploader:
-        for indexes in rounds(layout, owner_of):
-            writing.fill({index: Placement.on(owner_of[index]) for index in indexes}, uploader)
-        etags = uploader.finish()
-    gathered = group.gather("uploading", etags, 0)
-    if draft:
-        draft.etags = {name: some for etags in gathered for name, some in etags.items()}
-    return reason
-
-
-def _share_out(layout: Layout, writers: list[int]) -> tuple[list[int], dict[int, int]]:
-    """The rank that each file belongs to, and each entry."""
-    owners = buckets.share_out([file.frame.size for file in layout.files], writers)
-    return owners, {index: owner for file, owner in zip(layout.files, owners, strict=True) for index in file.entries}
-
-
-def _choose_writers(writing: _Writing, folder: Path) -> tuple[list[int], str | None]:
+def _choose_writers(group: RankGroup, output: Output, method: str) -> tuple[list[int], str | None]:
     """The ranks among which the files are shared out, and the reason if no other may write to them."""
-    group, hosts, can_write = writing.executor.group, writing.executor.group.hosts(), False
-    with suppress(CheckpointError):
-        can_write = local.exists(folder) and os.access(folder, os.W_OK)
+    hosts, reason = group.hosts(), "as asked" if method == "exchange" else None
     blind = group.rendezvous(
-        "finding the draft", can_write, lambda notes: {r for r, can in enumerate(notes) if r and not can}
+        "finding the draft", output.is_reachable(), lambda notes: {r for r, can in enumerate(notes) if r and not can}
     )
-    away = sorted(blind.union(*hosts[1:]))
-    if not away and writing.method != "exchange":
+    if group.size > 1 and not output.is_shareable:
+        reason = "an object has one writer"
+    elif away := sorted(blind.union(*hosts[1:])):
+        reason = f"{name_ranks(away)} can't share a file with rank 0"
+    if not reason:
         return [0], None
-    reason = f"{name_ranks(away)} can't share a file with rank 0" if away else "as asked"
-    if writing.method == "direct":
+    if method == "direct":
         raise UnsupportedError(f"method='direct' is not safe here: {reason}. Leave method at 'auto'.")
     return buckets.workers([rank for rank in ranks if rank not in blind] for ranks in hosts), reason

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Facts, StoredTensor
 from zeroload.core.errors import CheckpointError, shorten
 from zeroload.core.runs import Run
-from zeroload.formats import numbers, plain
+from zeroload.formats import plain, rounding
 from zeroload.formats.nested import is_extra_state
 
 # A megabyte of float32, which stays in the CPU's cache through a few passes.
@@ -29,7 +29,7 @@ def describe(catalog: Catalog, check: bool) -> dict[str, Any]:
     problems = {}
     if damage := _damaged_state(catalog) + (_damage(catalog) if check else []):
         problems["damaged"] = damage
-    if hollow := catalog.hollow() or (lost if catalog.facts.get("writer") == "DeepSpeed" else []):
+    if hollow := catalog.hollow() or (lost if catalog.facts.writer == "DeepSpeed" else []):
         problems["hollow"] = [f"{len(hollow):,} tensors were saved without their data: {shorten(hollow)}"]
     elif lost:
         problems["incomplete"] = [f"{len(lost):,} names can't be read: {shorten(lost)}"]
@@ -42,7 +42,7 @@ def describe(catalog: Catalog, check: bool) -> dict[str, Any]:
         "source": catalog.label,
         "status": next(iter(problems), "whole"),
         "problems": [problem for some in problems.values() for problem in some],
-        **catalog.facts,
+        **_stated(catalog.facts),
         "checked": check,
         "elements": sum(elements.values()),
         "bytes": sum(tensor.nbytes for tensor in ties),
@@ -58,9 +58,15 @@ def describe(catalog: Catalog, check: bool) -> dict[str, Any]:
     }
 
 
+def _stated(facts: Facts) -> dict[str, Any]:
+    always = ("ranks", "step") if facts.writer == "DeepSpeed" else ()
+    stated = {key: value for key, value in facts._asdict().items() if value is not None or key in always}
+    return {"training state" if key == "state_folder" else key: value for key, value in stated.items()}
+
+
 def _damaged_state(catalog: Catalog) -> list[str]:
     try:
-        if catalog.training and "resumable" in catalog.facts:
+        if catalog.training and catalog.facts.resumable:
             catalog.training()
     except CheckpointError as error:
         return [str(error)]
@@ -88,7 +94,7 @@ def _damage(catalog: Catalog) -> list[str]:
 def _is_finite(data: bytearray, dtype: str) -> bool:
     import numpy
 
-    values = numbers.values_of(data, dtype)
+    values = rounding.values_of(data, dtype)
     return values is None or bool(numpy.isfinite(values).all())
 
 
@@ -156,7 +162,7 @@ def _distance(a: StoredTensor, b: StoredTensor) -> float:
             continue
         import numpy
 
-        x, y = numbers.values_of(one, a.dtype), numbers.values_of(other, b.dtype)
+        x, y = rounding.values_of(one, a.dtype), rounding.values_of(other, b.dtype)
         if x is None or y is None:
             return math.inf
         with numpy.errstate(all="ignore"):

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from zeroload.core.catalog import Catalog, StoredTensor, renamed_modules
+from zeroload.core.catalog import Catalog, Facts, StoredTensor
 from zeroload.core.errors import shorten
-from zeroload.core.names import Rename, new_names, rekeyed
+from zeroload.core.names import Rename, new_names
 from zeroload.core.training import Training
-from zeroload.formats import detect, nested, plain
-from zeroload.storage import hub, local
-from zeroload.storage.urls import as_url, locate
+from zeroload.formats import detect, hub, nested, plain
+from zeroload.storage import fs
+from zeroload.storage.urls import Url, locate
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -94,39 +94,31 @@ def open(
         raise ValueError("source is an empty list")
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    if storage_options and not any(isinstance(p, str | os.PathLike) and as_url(locate(p)) for p in parts):
+    if storage_options and not any(isinstance(p, str | os.PathLike) and isinstance(locate(p), Url) for p in parts):
         raise ValueError("storage_options are for URLs, and the source has none.")
     opened = [_open_one(part, tag, key, revision, storage_options) for part in parts]
     catalog = opened[0] if len(opened) == 1 else _merged(opened)
-    names = new_names([*catalog.tensors, *catalog.extra_state, *catalog.unreadable], rename)
 
     def training() -> Training[StoredTensor]:
         assert catalog.training
         state = catalog.training()
         return state.renamed(new_names(state.parameter_names(), rename))
 
-    return Checkpoint(
-        dataclasses.replace(
-            catalog,
-            tensors=rekeyed(catalog.tensors, names),
-            extra_state=rekeyed(catalog.extra_state, names),
-            unreadable=rekeyed(catalog.unreadable, names),
-            unhooked={names[name] for name in catalog.unhooked if name in names},
-            versions=renamed_modules(catalog.versions, names),
-            training=training if catalog.training else None,
-        )
-    )
+    renamed = catalog.renamed(new_names(catalog.names, rename))
+    return Checkpoint(dataclasses.replace(renamed, training=training if catalog.training else None))
 
 
 def _open_one(
     source: Any, tag: str | None, key: str | None, revision: str | None, options: Mapping[str, Any] | None
 ) -> Catalog:
     if isinstance(source, (str, os.PathLike)):
-        path = local.find(source, options)
+        path = fs.find(source, options)
         if path is None and not isinstance(source, str):
-            raise local.not_found(source)
+            raise fs.not_found(source)
         if path is not None and revision is not None:
-            raise ValueError(f"revision is for Hub ids, and {path} is {'a URL' if as_url(path) else 'a local path'}")
+            raise ValueError(
+                f"revision is for Hub ids, and {path} is {'a URL' if isinstance(path, Url) else 'a local path'}"
+            )
         return detect.read(path or hub.download(os.fspath(source), revision), key=key, tag=tag)
     if not isinstance(source, Mapping):
         raise TypeError(
@@ -149,7 +141,7 @@ def _merged(parts: list[Catalog]) -> Catalog:
 
     merged = Catalog(" + ".join(part.label for part in parts), close=close, incomplete=parts[0].incomplete)
     if any(adapters := [part.is_adapter() for part in parts]):
-        merged.facts["adapter"] = True if all(adapters) else "beside its base"
+        merged.facts = Facts(adapter=True if all(adapters) else "beside its base")
     for part in parts:
         ties = merged.ties()
         for name in (*part.tensors, *part.extra_state):

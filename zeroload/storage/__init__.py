@@ -1,1 +1,1 @@
-"""Where bytes live: local files, object stores, the Hub, and publishing a save."""
+"""Where bytes live: one `FileSystem` for disks, S3 and the web, reached through `fs`. It knows no format."""

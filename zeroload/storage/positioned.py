@@ -14,12 +14,14 @@ import mmap
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 _HUGE_PAGE_BYTES = 2 << 20
 # What `O_DIRECT` needs of positions and lengths, on nearly every disk. Any other is read through the cache.
 _BLOCK_BYTES = 4096
 # Smaller reads gain from the kernel's read-ahead.
 _LARGE_BYTES = 256 << 10
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 class _Intent(threading.local):
@@ -54,6 +56,20 @@ def write_at(descriptor: int, position: int, data: bytes | memoryview) -> None:
             raise OSError(errno.EIO, "the disk took no more bytes")
         position += count
         rest = rest[count:]
+
+
+def start_write_back(descriptor: int, position: int, nbytes: int) -> None:
+    """Only a hint, which Linux takes without waiting: whatever goes wrong in it, fsync reports."""
+    if function := _sync_file_range():
+        function(descriptor, position, nbytes, _SYNC_FILE_RANGE_WRITE)
+
+
+@functools.cache
+def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
+    if function is not None:
+        function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    return function
 
 
 def _huge_pages(nbytes: int) -> memoryview:

@@ -16,21 +16,15 @@ import aiohttp
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
-from zeroload.storage import folder as folders
 from zeroload.storage import stores
-from zeroload.storage.stores import Answer, Failure, Kind, Store
+from zeroload.storage.base import Kind, RequestError, likely_names
+from zeroload.storage.stores import Answer, Bucket, Store
 from zeroload.storage.urls import Url
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=stores.SILENCE_SECONDS, sock_read=stores.SILENCE_SECONDS)
 _LINK = re.compile(r"""<a\s[^<>]*?href=["']([^"'<>]+)["']""", re.IGNORECASE)
 _PAGE_BYTES = 16 << 20
 _GCLOUD_LOGIN = "application_default_credentials.json"
-# What we ask for by name, where a server has no page that lists a folder.
-_STARTS = (*folders.ALL_POINTS, "latest", "state.json")
-_BESIDE = (
-    *(name for name in folders.SIDE_FILES if "*" not in name),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", "preprocessor_config.json"),
-)
 
 
 class _Proxied(aiohttp.ClientRequest):
@@ -55,7 +49,7 @@ async def _request(session: Any, address: str, **arguments: Any) -> AsyncIterato
             if response.status >= 300:
                 raise stores.refusal(response.status, retry_after=response.headers.get("Retry-After", ""))
             yield response
-    except Failure:
+    except RequestError:
         raise
     except aiohttp.ClientResponseError as error:
         raise (stores.refusal(error.status) if error.status >= 400 else stores.broken(error)) from None
@@ -82,24 +76,28 @@ class Web(Store):
         async with await self._ask(url.address(), _range(start, stop)) as response:
             yield _answer(response)
 
-    async def kind(self, url: Url) -> Kind | None:
+    async def _kind(self, url: Url) -> Kind | None:
         try:
             content = await self._content_type(url)
-        except Failure as failure:  # Buckets on the web deny what they don't have.
-            if failure.is_denial and await self.listing(url):
+        except RequestError as failure:  # Buckets on the web deny what they don't have.
+            if failure.is_denial and await self._listing(url):
                 return "folder"
             raise
         if content not in (None, "text/html"):
             return "file"
-        if not url.name.endswith((".safetensors", ".json")) and await self.listing(url):
+        if not url.name.endswith((".safetensors", ".json")) and await self._listing(url):
             return "folder"
         return "file" if content else None
 
-    async def listing(self, url: Url) -> dict[str, Kind]:
+    async def _listing(self, url: Url) -> dict[str, Kind]:
         if names := await self._links(url):
             return names
-        starts = await self._those_there(url, _STARTS)
-        return starts | await self._those_there(url, _BESIDE if starts else ())
+        found: dict[str, Kind] = {}
+        for guesses in likely_names:
+            found |= await self._those_there(url, guesses)
+            if not found:
+                break
+        return found
 
     async def _links(self, url: Url) -> dict[str, Kind]:
         async def attempt() -> str:
@@ -113,7 +111,7 @@ class Web(Store):
 
         try:
             page = await self.retried(attempt)
-        except Failure as failure:
+        except RequestError as failure:
             if not failure.status:
                 raise
             return {}
@@ -131,7 +129,7 @@ class Web(Store):
         async def is_there(name: str) -> bool:
             try:
                 return await self._content_type(url / name) not in (None, "text/html")
-            except Failure as failure:
+            except RequestError as failure:
                 if failure.is_denial:
                     return False
                 raise
@@ -148,7 +146,7 @@ class Web(Store):
 
         try:
             return await self.retried(attempt)
-        except Failure as failure:
+        except RequestError as failure:
             if failure.status == 416:  # It is empty.
                 return "application/octet-stream"
             if failure.is_absence:
@@ -161,7 +159,7 @@ class Web(Store):
         return _request(await self._filesystem.set_session(), address, **arguments | {"headers": headers})
 
 
-class Google(Store):
+class Google(Bucket):
     """By its JSON API, with gcsfs's session and credentials."""
 
     _has_tokens = True
@@ -183,31 +181,14 @@ class Google(Store):
         async with await self._ask(url, f"/{quote(url.key, safe='')}", _range(start, stop), alt="media") as response:
             yield _answer(response)
 
-    async def kind(self, url: Url) -> Kind | None:
-        found = None
-        try:
-            found = await self._json(url, f"/{quote(url.key, safe='')}") if url.key else None
-        except Failure as failure:
-            if not failure.is_absence:
-                raise
-        if found and int(found["size"]):
-            return "file"
-        async for page in self._pages(url, maxResults="1"):
-            if page.get("items") or not url.key:
-                return "folder"
-        return "file" if found else None
+    async def _size(self, url: Url) -> int:
+        return int((await self._json(url, f"/{quote(url.key, safe='')}"))["size"])
 
-    async def listing(self, url: Url) -> dict[str, Kind]:
-        names: dict[str, Kind] = {}
-        async for page in self._pages(url, delimiter="/"):
-            names |= {one["name"].removeprefix(url.prefix): "file" for one in page.get("items", ())}
-            names |= {one.removeprefix(url.prefix)[:-1]: "folder" for one in page.get("prefixes", ())}
-        return names
-
-    async def _pages(self, url: Url, **query: str) -> AsyncIterator[Any]:
-        """Any may be empty, the first too."""
+    async def _pages(self, url: Url, is_probe: bool) -> AsyncIterator[list[str]]:
+        query = {"maxResults": "1"} if is_probe else {"delimiter": "/"}
         while True:
-            yield (page := await self._json(url, "", prefix=url.prefix, **query))
+            page = await self._json(url, "", prefix=url.prefix, **query)
+            yield [*(one["name"] for one in page.get("items", ())), *page.get("prefixes", ())]
             if not page.get("nextPageToken"):
                 return
             query["pageToken"] = page["nextPageToken"]
@@ -229,10 +210,10 @@ class Google(Store):
         try:
             filesystem.credentials.apply(headers)
         except NonRetryableError:
-            raise Failure("the credentials have expired, and can't be renewed. Log in again") from None
+            raise RequestError("the credentials have expired, and can't be renewed. Log in again") from None
         except (GoogleAuthError, HttpError) as error:  # gcsfs makes the second of a failure to refresh.
             text = f"the credentials, which may need a new login, gave no token ({type(error).__name__})"
-            raise Failure(text, may_pass=True) from None
+            raise RequestError(text, may_pass=True) from None
         pairs = "&".join(f"{key}={quote(value, safe='')}" for key, value in filesystem._get_params(query).items())
         address = f"{filesystem.base}b/{quote(url.host)}/o{path}?{pairs}"
         return _request(await filesystem._set_session(), address, headers=headers)

@@ -11,23 +11,43 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from zeroload.core import limits
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError, UnsupportedError
-from zeroload.formats import blocks, rounding
-from zeroload.formats.blocks import Shape
-from zeroload.formats.deepspeed import files, joining, states
-from zeroload.formats.deepspeed.joining import Piece, Plan, Recipe
+from zeroload.formats import rounding, views
+from zeroload.formats.deepspeed import joining, states
+from zeroload.formats.deepspeed.joining import Recipe, Recipes, Tile
 from zeroload.formats.deepspeed.states import lookup
 from zeroload.formats.torch.torch_file import TorchFile
-from zeroload.formats.views import is_row_major, span
+from zeroload.formats.views import Shape, is_row_major, span
 
 _REPLICATED, _ROWS = "tp_replicated_parameter_patterns", "parameter_with_row_parallelism_patterns"
 # AutoTP interleaves layers with these names in a way of their model's own, and the older record calls that a plain
 # split.
 _INTERLEAVED = re.compile(r"qkv_proj|query_key_value|Wqkv|W_pack|c_attn|gate_up_proj|dense_h_to_4h")
+
+
+class MapPiece(NamedTuple):
+    """A block of a parameter in DeepSpeed's affine map: where it lies in the whole, and in a rank's shard."""
+
+    shape: Shape
+    offset: int
+    strides: Shape
+    own_offset: int
+    own_strides: Shape
+    is_scaled: bool
+
+
+def map_piece(record: Any) -> MapPiece | None:
+    """From a checkpoint or a live parameter. None if it is not sound."""
+    match record:
+        case {"shape": shape, "source": [offset, [*strides]], "dest": [own_offset, [*own_strides]]}:
+            if limits.is_shape(shape) and all(map(limits.is_count, (offset, own_offset, *strides, *own_strides))):
+                is_scaled = record.get("scale") not in (None, 1)
+                return MapPiece(tuple(shape), offset, tuple(strides), own_offset, tuple(own_strides), is_scaled)
+    return None
 
 
 def require_record(model: TorchFile) -> None:
@@ -36,10 +56,10 @@ def require_record(model: TorchFile) -> None:
     is_autotp = "affine_map" in record or not isinstance(config, dict) or config.get("tensor_parallel")
     if not is_autotp or not {_REPLICATED, _ROWS, "parameter_with_sub_params"} <= record.keys():
         layout = "a tensor-parallel run that did not record its split (Megatron, or AutoTP before 0.18.9)"
-        raise files.unsupported(model.file.path.parent, layout)
+        raise states.unsupported(model.file.path.parent, layout)
 
 
-def plan(model: TorchFile, shards: Sequence[Catalog]) -> Plan:
+def plan(model: TorchFile, shards: Sequence[Catalog]) -> Recipes:
     result = joining.as_they_are(shards[0])
     record = _AffineMap(model) if "affine_map" in _record(model) else _Lists(model)
     for names in shards[0].ties().values():
@@ -61,7 +81,7 @@ class _AffineMap:
         self._rows = set(_texts(_record(model).get(_ROWS)))
         self._maps = lookup(_record(model), "affine_map", "params")
         if lookup(_record(model), "affine_map", "version") != 1:
-            raise files.unsupported(model.file.path.parent, "AutoTP with a newer record of its split")
+            raise states.unsupported(model.file.path.parent, "AutoTP with a newer record of its split")
 
     def recipe(self, names: Sequence[str], held: Sequence[StoredTensor]) -> Recipe | None:
         """None for a tensor that every rank has whole."""
@@ -89,36 +109,34 @@ class _AffineMap:
                 piece = self._piece(rank, name, one, grid, tensor)
                 if rank == min(holders, default=rank) and all(piece.sizes):
                     pieces.append(piece)
-        if not pieces or not blocks.tiles(grid, [(piece.origin, piece.sizes) for piece in pieces]):
+        if not pieces or not views.tiles(grid, [(piece.origin, piece.sizes) for piece in pieces]):
             raise _unknown(self._model, name)
         kept = len(held[0].shape) - 1
         folded = (math.prod(grid[: len(grid) - kept]), *grid[len(grid) - kept :])
         return Recipe(tuple(pieces), grid, folded)
 
-    def _piece(self, rank: int, name: str, saved: object, grid: Shape, tensor: StoredTensor) -> Piece:
-        sizes = self._shape(lookup(saved, "shape"))
-        start, offset = self._shape([lookup(saved, side, 0) for side in ("source", "dest")], is_shape=False)
-        outer, inner = (self._shape(lookup(saved, side, 1), is_shape=False) for side in ("source", "dest"))
+    def _piece(self, rank: int, name: str, saved: object, grid: Shape, tensor: StoredTensor) -> Tile:
+        if not (piece := map_piece(saved)):
+            raise self._unsound()
+        sizes, start, outer, offset, inner, is_scaled = piece
         if not all(sizes):
-            return Piece(rank, name, sizes=sizes)
-        if (
-            lookup(saved, "scale") not in (None, 1)
-            or outer != blocks.row_major(grid)
-            or not all(outer)
-            or len(inner) != len(sizes)
-            or offset + span(sizes, inner) > tensor.numel
-        ):
+            return Tile(rank, name, sizes=sizes)
+        is_plain = not is_scaled and outer == views.row_major(grid) and all(outer) and len(inner) == len(sizes)
+        if not is_plain or offset + span(sizes, inner) > tensor.numel:
             raise _unknown(self._model, name)
         origin = []
         for stride in outer:
             index, start = divmod(start, stride)
             origin.append(index)
-        return Piece(rank, name, tuple(origin), sizes, offset, None if is_row_major(sizes, inner) else inner)
+        return Tile(rank, name, tuple(origin), sizes, offset, None if is_row_major(sizes, inner) else inner)
 
     def _shape(self, value: Any, is_shape: bool = True) -> Shape:
         if not (limits.is_shape(value) if is_shape else type(value) is list and all(map(limits.is_count, value))):
-            raise states.malformed(self._model.file, "its record of the tensor-parallel split is not sound")
+            raise self._unsound()
         return tuple(value)
+
+    def _unsound(self) -> CheckpointError:
+        return states.malformed(self._model.file, "its record of the tensor-parallel split is not sound")
 
 
 class _Lists:
@@ -150,10 +168,10 @@ class _Lists:
         pieces, grid, taken = [], list(held[0].shape), [0] * len(held)
         grid[axis] = 0
         for rank, width in itertools.chain.from_iterable(map(enumerate, widths)):
-            shape, strides = held[rank].shape, blocks.row_major(held[rank].shape)
+            shape, strides = held[rank].shape, views.row_major(held[rank].shape)
             origin = tuple(grid[axis] if other == axis else 0 for other in range(len(shape)))
             sizes = (*shape[:axis], width, *shape[axis + 1 :])
-            pieces.append(Piece(rank, name, origin, sizes, taken[rank] * strides[axis], strides))
+            pieces.append(Tile(rank, name, origin, sizes, taken[rank] * strides[axis], strides))
             grid[axis] += width
             taken[rank] += width
         return Recipe(tuple(pieces), tuple(grid))
@@ -187,7 +205,7 @@ def _texts(value: object) -> list[str]:
 
 
 def _unknown(model: TorchFile, name: str) -> UnsupportedError:
-    return files.unsupported(
+    return states.unsupported(
         model.file.path.parent, f"a tensor-parallel run with no true record of how {name} is split"
     )
 

@@ -7,28 +7,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from zeroload.core import limits
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Location, StoredTensor
 from zeroload.core.dtypes import FLOATS
 from zeroload.formats import nested
-from zeroload.formats.deepspeed import autoep, autotp, files, joining, pairing, pipeline, states
+from zeroload.formats.base import FolderFormat
+from zeroload.formats.deepspeed import autotp, experts, flat, joining, pipeline, states
 from zeroload.formats.deepspeed.experts import Experts, has_experts
-from zeroload.formats.deepspeed.joining import Plan
-from zeroload.formats.deepspeed.shard import SIGNS, Shard
+from zeroload.formats.deepspeed.joining import Recipes
+from zeroload.formats.deepspeed.shard import SIGNS, ModelShard
 from zeroload.formats.deepspeed.states import lookup, scalar
-from zeroload.formats.refined import refined
+from zeroload.formats.deepspeed.training import training_of
+from zeroload.formats.rounding import refined
 from zeroload.formats.torch import torch_file
 from zeroload.formats.torch.torch_file import TorchFile
 from zeroload.formats.views import View
-from zeroload.storage.local import Files, list_folder
+from zeroload.storage.base import File, SourceError
+from zeroload.storage.fs import Files, list_folder
 
 
 class ZeroCheckpoint:
-    def __init__(self, opened: Files, tag: files.TagFiles, parsed: TorchFile | None = None) -> None:
+    def __init__(self, opened: Files, tag: states.TagFiles, parsed: TorchFile | None = None) -> None:
         """`parsed` is one of the tag's files, if the caller has it already."""
         self._opened, self._tag = opened, tag
         self._parsed = {parsed.file.path: states.without_wrappers(parsed)} if parsed else {}
@@ -40,7 +43,7 @@ class ZeroCheckpoint:
         self.layout = self._layout(first, count)
         """None for ZeRO alone."""
         shards = [tag.as_one_shard()] if count == 1 else [tag.shard(number) for number in range(count)]
-        files.require_optimizers_alike(shards)
+        states.require_optimizers_alike(shards)
         models = [self._model(shard) for shard in shards]
         signs = [{key: model.tree.get(key) for key in (*SIGNS, "mp_world_size")} for model in models]
         states.require_one_save([model.file for model in models], signs)
@@ -48,12 +51,12 @@ class ZeroCheckpoint:
         self._experts = Experts(tag, self._open, first) if has_experts(first.tree) else None
         layers = self._flatten(first, pipeline.read_layers(tag, self._open)) if self._is_pipeline else None
         self.shards = [
-            Shard(shard, self._open, opened.open, layers or self._module(model), self._experts, is_whole=count == 1)
+            ModelShard(
+                shard, self._open, opened.open, layers or self._module(model), self._experts, is_whole=count == 1
+            )
             for shard, model in zip(shards, models, strict=True)
         ]
-        self.model = (
-            _ModelFile(first.file, first.tree, first.facts, first.check, self._rounded) if self.layout else first
-        )
+        self.model = first
         """The first model file. Its `tree` has the counters, the scheduler and `client_state` at the top level."""
         self._notes: list[str] = []
 
@@ -61,19 +64,19 @@ class ZeroCheckpoint:
         """Its name. Raises if we can't read it."""
         tree, folder = model.tree, self._tag.folder
         if (has_experts(tree) or self._tag.experts) and (shards > 1 or self._is_pipeline):
-            raise files.unsupported(folder, files.SLICED_EXPERTS)
+            raise states.unsupported(folder, states.SLICED_EXPERTS)
         layout = None
         if has_experts(tree):
             layout = "AutoEP" if tree.get("ds_autoep_layers") else "deepspeed.moe"
         elif self._is_pipeline:
             if scalar(lookup(tree, "checkpoint_parallel_dimensions", "tp_degree")) not in (None, 1):
-                raise files.unsupported(folder, files.SLICED_PIPELINE)
+                raise states.unsupported(folder, states.SLICED_PIPELINE)
             layout = "pipeline"
         elif shards > 1:
             autotp.require_record(model)
             layout = "AutoTP"
         if layout and self._tag.shard(0).is_universal:
-            raise files.unsupported(folder, f"the {layout} layout in the universal format")
+            raise states.unsupported(folder, f"the {layout} layout in the universal format")
         return layout
 
     @functools.cached_property
@@ -85,7 +88,7 @@ class ZeroCheckpoint:
         return pipeline.Pipeline(self._tag, self.shards)
 
     @functools.cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> Recipes:
         if self._is_pipeline:
             return self._pipeline.plan(self._notes)
         plan, first = self._plan(self._held), self.shards[0]
@@ -95,27 +98,36 @@ class ZeroCheckpoint:
                 signs = [{"step": optimizer.signs()["step"]} for optimizer in optimizers]
                 states.require_one_save([optimizer.file for optimizer in optimizers], signs)
         elif first.model.tree.get("shared_params") is None:
-            copies = pairing.copies(first.module.tensors, first.with_ties(first.masters.tensors))
+            copies = flat.copies(first.module.tensors, first.with_ties(first.masters.tensors))
             plan |= {alias: plan[name] for alias, name in copies.items() if alias in plan and name in plan}
         return plan
 
-    def _plan(self, held: Sequence[Catalog]) -> Plan:
+    def _plan(self, held: Sequence[Catalog]) -> Recipes:
         if self._experts and self._experts.stacked_layers:
-            return autoep.plan(self.model, self._experts.stacked_layers, held[0], self._notes)
+            return experts.plan(self.model, self._experts.stacked_layers, held[0], self._notes)
         return autotp.plan(self.model, held) if self.layout == "AutoTP" else joining.as_they_are(held[0])
 
-    def catalog(self) -> Catalog:
+    def catalog(self, key: str | None) -> Catalog:
+        if key is None:
+            catalog = self._whole()
+            catalog.training = lambda: training_of(self.shards, self.plan if self.layout else None)
+        elif key == "module" and self.layout:  # The model file's own is only a part of the model.
+            catalog = dataclasses.replace(self._rounded(), facts=self.model.facts)
+        else:
+            catalog = self.model.catalog(key)
+        if states.is_model_file((path := self.model.file.path).name):
+            catalog.config_dirs = [path.parent / os.pardir, path.parent]
+        return catalog
+
+    def _whole(self) -> Catalog:
         catalog = self._held[0]
         if self.layout:
             catalog = joining.catalog(self.plan, self._held, [shard.module.tensors for shard in self.shards])
             catalog.notes += self._notes
             masters = joining.tensors(self.plan, [shard.masters.tensors for shard in self.shards])
-            ranks = catalog.facts["ranks"]
-            catalog.facts = catalog.facts | {
-                "layout": self.layout,
-                "ranks": ranks * len(self.shards) if type(ranks) is int else ranks,
-                "masters": len(set(masters.values())),
-            }
+            ranks = catalog.facts.ranks
+            ranks = ranks * len(self.shards) if type(ranks) is int else ranks
+            catalog.facts = catalog.facts._replace(layout=self.layout, ranks=ranks, masters=len(set(masters.values())))
         if self._is_pipeline:
             self._pipeline.check_unnamed(catalog)
         return dataclasses.replace(catalog, tensors=self._refined(catalog), checks=[*catalog.checks, self._check])
@@ -148,12 +160,12 @@ class ZeroCheckpoint:
         catalog.checks.append(self._check)
         return catalog
 
-    def _open(self, path: Path) -> TorchFile:
+    def _open(self, path: Location) -> TorchFile:
         if path not in self._parsed:
             self._parsed[path] = states.parse(self._opened.open(path))
         return self._parsed[path]
 
-    def _model(self, shard: files.ShardFiles) -> TorchFile:
+    def _model(self, shard: states.ShardFiles) -> TorchFile:
         saved = self._open(shard.models[0])
         if not states.is_model_state(saved.tree):
             raise states.malformed(saved.file, "it has no module")
@@ -177,21 +189,22 @@ class ZeroCheckpoint:
             saved.check()
 
 
-@dataclasses.dataclass
-class _ModelFile(TorchFile):
-    """One whose own `module` is only a part of the model, and so stands for the whole."""
-
-    rounded: Callable[[], Catalog] | None = None
-
-    def catalog(self, key: str | None) -> Catalog:
-        if key != "module" or not self.rounded:
-            return super().catalog(key)
-        return dataclasses.replace(self.rounded(), facts=dict(self.facts))
+def read(opened: Files, folder: Location, names: set[str], key: str | None) -> Catalog:
+    return ZeroCheckpoint(opened, states.classify(folder, names)).catalog(key)
 
 
-def tag_of(saved: TorchFile) -> files.TagFiles:
-    """The tag that a model file belongs to. One that was renamed stands alone."""
-    path = saved.file.path
-    if files.is_model_file(path.name):
-        return files.classify(path.parent, list_folder(path.parent))
-    return files.TagFiles(path.parent, {0: files.ShardFiles(path.parent, {0: path})})
+def read_file(opened: Files, file: File) -> Catalog:
+    """Any `torch.save` file. A model file of DeepSpeed's stands for its whole tag, unless it was renamed."""
+    saved, path = torch_file.parse(file), file.path
+    if not states.is_model_state(saved.tree):
+        if states.is_optimizer_file(path.name):
+            raise SourceError(f"{path} holds only one rank's part of the optimizer. Pass its folder.")
+        return saved.catalog()
+    if states.is_model_file(path.name):
+        tag = states.classify(path.parent, list_folder(path.parent))
+    else:
+        tag = states.TagFiles(path.parent, {0: states.ShardFiles(path.parent, {0: path})})
+    return ZeroCheckpoint(opened, tag, saved).catalog(None)
+
+
+FORMAT = FolderFormat(states.is_tag, read)

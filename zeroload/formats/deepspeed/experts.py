@@ -3,6 +3,9 @@
 Below stage 3 each expert has a file, which numbers it globally. But the optimizer knows only a rank's own experts,
 from 0, and a flat group of them is shared by only the ranks that hold those experts. AutoEP stacks a rank's experts in
 one parameter, which we cut into one name for each, as its own files do.
+
+AutoEP replaces each MoE block with one that has `router` and `experts.w1`, `w2` and `w3`, and saves nothing of the
+block that was there. But its presets all describe one layout, that of transformers 5, and the config names the preset.
 """
 
 from __future__ import annotations
@@ -10,18 +13,34 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from zeroload.core import limits
-from zeroload.core.catalog import StoredTensor
-from zeroload.formats.deepspeed import files, states
+from zeroload.core.catalog import Catalog, Location, StoredTensor
+from zeroload.formats.deepspeed import joining, states
 from zeroload.formats.deepspeed.flat import Place, Shapes
+from zeroload.formats.deepspeed.joining import Recipe, Recipes, Tile
 from zeroload.formats.deepspeed.states import OptimizerState, Sharers, lookup, scalar
 from zeroload.formats.torch.torch_file import TorchFile
 
 _NUMBERED = re.compile(r"((?:.*\.)?deepspeed_moe\.experts\.deepspeed_experts)\.(\d{1,7})(\..*)", re.ASCII | re.DOTALL)
 STACKED = ("w1", "w2", "w3")
+# transformers' families that fuse their experts so, each with AutoEP's preset and its name for its shared experts.
+FAMILIES = {
+    "mixtral": ("mixtral", ""),
+    "qwen2_moe": ("qwen3_moe", "shared_expert"),
+    "qwen3_moe": ("qwen3_moe", ""),
+    "qwen3_5_moe": ("qwen3_5_moe", "shared_expert"),
+    "deepseek_v2": ("deepseek_v2", "shared_experts"),
+    "deepseek_v3": ("deepseek_v3", "shared_experts"),
+    "minimax_m3_vl": ("minimax_m3", "shared_experts"),
+}
+# Each of these options describes a block that no preset does.
+_OVERRIDES = (
+    *("router_pattern", "expert_pattern", "expert_w1", "expert_w2", "expert_w3"),
+    *("shared_experts_pattern", "shared_experts_gate_pattern"),
+)
+_OWN_CHILDREN = ("router", "experts", "shared_experts", "shared_experts_gate")
 
 
 def has_experts(model: Mapping[str, Any]) -> bool:
@@ -31,7 +50,7 @@ def has_experts(model: Mapping[str, Any]) -> bool:
 
 
 class Experts:
-    def __init__(self, tag: files.TagFiles, open: Callable[[Path], TorchFile], model: TorchFile) -> None:
+    def __init__(self, tag: states.TagFiles, open: Callable[[Location], TorchFile], model: TorchFile) -> None:
         self._model = model
         self.optimizers = tag.expert_optimizers
         self.stacked_layers = _autoep_layers(model)
@@ -45,14 +64,14 @@ class Experts:
         if not tag.shard(0).is_stage3:
             self._read(tag, open)
 
-    def _read(self, tag: files.TagFiles, open: Callable[[Path], TorchFile]) -> None:
+    def _read(self, tag: states.TagFiles, open: Callable[[Location], TorchFile]) -> None:
         counts = self._model.tree.get("num_experts")
         if type(counts) is not list or not all(map(limits.is_count, counts)) or sum(counts) > limits.TENSORS:
             raise states.malformed(self._model.file, "it doesn't say how many experts there are")
         wanted = [(layer, number) for layer, count in enumerate(counts) for number in range(count)]
         if absent := [key for key in wanted if key not in tag.experts]:
             names = [f"layer_{layer}_expert_{number}_mp_rank_00_model_states.pt" for layer, number in absent]
-            raise files.missing(tag.folder, names)
+            raise states.missing(tag.folder, names)
         for layer, number in wanted:
             saved = open(tag.experts[layer, number])
             if not isinstance(saved.tree, dict) or not saved.tree:
@@ -99,7 +118,7 @@ def _autoep_layers(model: TorchFile) -> dict[str, int]:
         lists = [lookup(holder, "experts") for holder in holders] if isinstance(holders, list) else []
         numbers = [number for own in lists for number in (own if isinstance(own, list) else [None])]
         if lists and numbers != list(range(count)):
-            raise files.unsupported(model.file.path.parent, "AutoEP with experts that are not placed in order")
+            raise states.unsupported(model.file.path.parent, "AutoEP with experts that are not placed in order")
         layers[f"{path}." if path else ""] = count
     return layers
 
@@ -154,13 +173,13 @@ def shapes_by_fragments(
     """
     first, shapes = ranks[0], []
     if lookup(first.tree, "ds_config", "zero_optimization", "round_robin_gradients"):
-        raise files.unsupported(first.file.path.parent, "a MoE model with round_robin_gradients from before 0.19.3")
+        raise states.unsupported(first.file.path.parent, "a MoE model with round_robin_gradients from before 0.19.3")
     for holder in holders[: len(first.masters())]:
         numels: dict[str, int] = {}
         for rank in holder.ranks:
             fragments = lookup(ranks[rank].state, "param_slice_mappings", holder.group)
             if not isinstance(fragments, dict):
-                raise files.unsupported(first.file.path.parent, "a MoE model or a bf16 pipeline from before 0.7.4")
+                raise states.unsupported(first.file.path.parent, "a MoE model or a bf16 pipeline from before 0.7.4")
             for name, fragment in fragments.items():
                 if type(name) is not str or not limits.is_count(numel := lookup(fragment, "numel")):
                     raise states.malformed(ranks[rank].file, "its parameters' fragments are not names and sizes")
@@ -175,3 +194,71 @@ def _shape_in(module: Mapping[str, StoredTensor], name: str, numel: int) -> tupl
         held = [tensor for other, tensor in module.items() if other.partition(".")[2] == name.split(".", 2)[-1]]
     shapes = {tensor.shape for tensor in held if tensor.numel == numel}
     return shapes.pop() if len(shapes) == 1 else (numel,)
+
+
+def plan(model: TorchFile, layers: Mapping[str, int], held: Catalog, notes: list[str]) -> Recipes:
+    """`layers` has each one's prefix and number of experts."""
+    config = lookup(model.tree, "ds_config", "expert_parallel")
+    preset = lookup(config, "preset_model")
+    is_known = (
+        isinstance(config, dict)
+        and (preset in [own for own, _ in FAMILIES.values()] if preset else not config.get("moe_layer_pattern"))
+        and not any(config.get(option) for option in _OVERRIDES)
+    )
+    if not is_known:
+        notes.append(
+            f"{held.label} doesn't show which blocks AutoEP replaced, so they have AutoEP's names: router.gate, and "
+            "experts.w1 (gate), w3 (up) and w2 (down), each with all the experts."
+        )
+    elif preset in (None, "deepseek_v3"):
+        notes.append(
+            "The experts are fused, as transformers 5 has them. The checkpoint doesn't show whether the model's own "
+            "code kept them otherwise."
+        )
+    result = joining.as_they_are(held)
+    for layer, count in layers.items():
+        own = {name.removeprefix(layer): result.pop(name) for name in list(result) if name.startswith(layer)}
+        for name in [name for name in own if name.rpartition(".")[0] in (f"experts.{w}" for w in STACKED)]:
+            del own[name]
+        for name, stacked in stacks(is_known).items():
+            own[f"experts.{name}"] = _stack(model, held, [f"{layer}experts.{w}" for w in stacked], count)
+        # The router is registered a second time, under the name that the model's hooks look for.
+        children = {name: name.partition(".") for name in own}
+        aliases = {
+            name: f"router.{rest}"
+            for name, (child, _, rest) in children.items()
+            if child not in _OWN_CHILDREN and f"router.{rest}" in own
+        }
+        if is_known:
+            is_qwen = any(child == "shared_experts_gate" for child, _, _ in children.values())
+            shared = "shared_expert" if is_qwen else "shared_experts"
+            own = {original_name(name, shared): recipe for name, recipe in own.items() if name not in aliases}
+        else:
+            own |= {alias: own[name] for alias, name in aliases.items()}
+        result |= {layer + name: recipe for name, recipe in own.items()}
+    return result
+
+
+def stacks(is_known: bool) -> dict[str, tuple[str, ...]]:
+    """The model's tensors of experts, each with those of AutoEP's that it has one below the other."""
+    return {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)} if is_known else {w: (w,) for w in STACKED}
+
+
+def original_name(name: str, shared: str) -> str:
+    """Of what AutoEP calls `name` in a block. `shared` is the model's name for its shared experts."""
+    if name.startswith("router."):
+        return "gate." + name.removeprefix("router.").removeprefix("gate.")
+    return name.replace("shared_experts", shared, 1)
+
+
+def _stack(model: TorchFile, held: Catalog, names: Sequence[str], count: int) -> Recipe:
+    """Each expert's matrices of `names`, one below the other."""
+    parts = [(f"{name}.{number}", number, index) for number in range(count) for index, name in enumerate(names)]
+    if absent := [name for name, _, _ in parts if name not in held.tensors]:
+        return joining.whole(0, absent[0])
+    shape, *others = {held.tensors[name].shape for name, _, _ in parts}
+    if others or len(shape) != 2:
+        raise states.malformed(model.file, f"the experts of {names[0]} are not matrices of one shape")
+    rows, columns = shape
+    tiles = tuple(Tile(0, name, (number, index * rows, 0), (1, rows, columns)) for name, number, index in parts)
+    return Recipe(tiles, (count, len(names) * rows, columns))

@@ -8,29 +8,30 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from zeroload.core import limits
-from zeroload.core.catalog import StoredTensor
+from zeroload.core.catalog import Location, StoredTensor
+from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError, shorten
 from zeroload.core.names import without_inner_wrappers
 from zeroload.core.runs import Run
 from zeroload.formats import rounding
-from zeroload.formats.deepspeed import experts, files, flat, old_releases, pairing, states
-from zeroload.formats.deepspeed.flat import Group, Place
+from zeroload.formats.deepspeed import experts, flat, states
+from zeroload.formats.deepspeed.flat import FlatGroup, Place, Shapes
 from zeroload.formats.deepspeed.states import OptimizerState, Sharers, lookup
-from zeroload.formats.deepspeed.swapped import SwapFiles
 from zeroload.formats.torch.torch_file import Labelled, TorchFile
-from zeroload.formats.views import View
-from zeroload.storage.folder import stays_inside
-from zeroload.storage.local import File, list_folder
+from zeroload.formats.views import Storage, View
+from zeroload.storage.base import File, stays_inside
+from zeroload.storage.fs import exists, list_folder
 
-Open = Callable[[Path], TorchFile]
+Open = Callable[[Location], TorchFile]
 _ROUNDED_ONLY = ' For the weights in the model file alone, without the masters, pass key="module".'
 # Enough to pair the unnamed masters of 30,000 parameters.
 _PAIRING_WORK = 20_000_000
+# A file is padded to 1 KiB for each thread that writes it.
+_PADDING_BYTES = 256 << 10
 
 
 class FlatMasters:
@@ -38,12 +39,12 @@ class FlatMasters:
 
     def __init__(
         self,
-        tag: files.ShardFiles,
+        tag: states.ShardFiles,
         open: Open,
         model: TorchFile,
         module: Mapping[str, StoredTensor],
         moe: experts.Experts | None,
-        open_swapped: Callable[[Path], File] | None,
+        open_swapped: Callable[[Location], File] | None,
     ) -> None:
         self._tag, self._model, self._moe = tag, model, moe
         self.notes: list[str] = []
@@ -99,7 +100,7 @@ class FlatMasters:
             self.places = self._place_in_joined(groups, module)
         self.tensors = flat.named(self.places, groups)
 
-    def _join(self, pick: Callable[[OptimizerState], list[Any]]) -> list[Group]:
+    def _join(self, pick: Callable[[OptimizerState], list[Any]]) -> list[FlatGroup]:
         picked = list(map(pick, self.ranks))
         if swapped := self._swapped:
             picked = [swapped.filled(rank, self.ranks[rank].file, own) for rank, own in enumerate(picked)]
@@ -121,11 +122,11 @@ class FlatMasters:
             for number, own in self._moe.renumbered(name, place._replace(group=index), self.holders[index])
         }
 
-    def _swap_files(self, open: Callable[[Path], File] | None) -> SwapFiles | None:
+    def _swap_files(self, open: Callable[[Location], File] | None) -> SwapFiles | None:
         if not self._tag.is_stage3 or not any(type(one) is Labelled for r in self.ranks for one in r.masters()):
             return None
         if not open or self._moe:
-            raise files.unsupported(self._tag.folder, "a model-parallel run with its optimizer on NVMe")
+            raise states.unsupported(self._tag.folder, "a model-parallel run with its optimizer on NVMe")
         shapes = states.shapes_of(self._model.file, self._model.tree.get("param_shapes"))
         return SwapFiles(self._tag.folder, open, shapes, len(self.ranks))
 
@@ -142,31 +143,31 @@ class FlatMasters:
             raise states.malformed(
                 self.ranks[0].file, "its groups have different numbers of ranks, as only experts' do"
             )
-        if absent := files.absent_names(tag.optimizers, count):
-            raise files.missing(tag.folder, absent, "" if tag.is_stage3 else _ROUNDED_ONLY)
+        if absent := states.absent_names(tag.optimizers, count):
+            raise states.missing(tag.folder, absent, "" if tag.is_stage3 else _ROUNDED_ONLY)
         if extra := [path.name for rank, path in sorted(tag.optimizers.items()) if rank >= count]:
             raise CheckpointError(f"{count} ranks saved {tag.folder}, so {shorten(extra)} can't belong. Remove them.")
         if tag.is_stage3 != (self.ranks[0].masters_key == "fp32_flat_groups"):
             raise self._mismatch("they are from different ZeRO stages")
 
-    def _open_expert_ranks(self, open: Open, paths: Mapping[int, Path]) -> None:
+    def _open_expert_ranks(self, open: Open, paths: Mapping[int, Location]) -> None:
         """At stage 0, one rank for each set of experts saves its whole optimizer."""
         saved = [open(path) for _, path in sorted(paths.items())]
         if all(isinstance(lookup(one.tree, "optimizer"), dict) for one in saved):
             self.ranks = [OptimizerState(one, one.tree["optimizer"]) for one in saved]
         sizes = experts.stated_sizes(self.ranks[0]) if self.ranks and self.ranks[0].masters_key else {}
-        if sizes and (absent := files.absent_names(paths, max(sizes.values()))):
-            raise files.missing(self._tag.folder, absent, _ROUNDED_ONLY)
+        if sizes and (absent := states.absent_names(paths, max(sizes.values()))):
+            raise states.missing(self._tag.folder, absent, _ROUNDED_ONLY)
 
-    def _place_shares(self, groups: list[Group]) -> dict[str, Place]:
-        shapes = old_releases.param_shapes(self._model.tree, self.ranks[0].tree)
+    def _place_shares(self, groups: list[FlatGroup]) -> dict[str, Place]:
+        shapes = states.param_shapes(self._model.tree, self.ranks[0].tree)
         places = flat.place_shares(states.shapes_of(self._model.file, shapes), groups) if shapes else None
-        if shapes and old_releases.shapes_follow_the_optimizer(shapes, self._model.tree.get("ds_version")):
+        if shapes and states.shapes_follow_the_optimizer(shapes, self._model.tree.get("ds_version")):
             if places is None and not all(group.numel for group in groups):
-                raise files.unsupported(self._tag.folder, "a run with its optimizer on NVMe, from before 0.13")
+                raise states.unsupported(self._tag.folder, "a run with its optimizer on NVMe, from before 0.13")
             if places is None and self._model.tree["mp_world_size"] != 1:
                 layout = "stage 3 with tensor parallelism on a model built under zero.Init, or files of several runs"
-                raise files.unsupported(self._tag.folder, layout)
+                raise states.unsupported(self._tag.folder, layout)
             if places is None:
                 raise self._mismatch("the parameters' sizes don't add up to the masters'")
             return places
@@ -179,14 +180,14 @@ class FlatMasters:
         )
         return places
 
-    def _place_in_joined(self, groups: list[Group], module: Mapping[str, StoredTensor]) -> dict[str, Place]:
-        shapes = old_releases.param_shapes(self._model.tree, self.ranks[0].tree)
+    def _place_in_joined(self, groups: list[FlatGroup], module: Mapping[str, StoredTensor]) -> dict[str, Place]:
+        shapes = states.param_shapes(self._model.tree, self.ranks[0].tree)
         places: dict[str, Place] = {}
         is_cloned = self._moe or self._model.tree["module"] is None  # So its storages say nothing of the groups.
         if is_cloned and self._tag.optimizers and not shapes:
             shapes = experts.shapes_by_fragments(self.ranks, self.holders, module)
             self.shapeless = [name for group in shapes for name in group if self._moe and name not in module]
-        if self._tag.optimizers and old_releases.shapes_give_offsets(shapes):
+        if self._tag.optimizers and states.shapes_give_offsets(shapes):
             own = groups[: len(self.ranks[0].masters())]
             places = self._with_experts(self._place_by_shapes(states.shapes_of(self._model.file, shapes), own))
             self.parameter_places = places
@@ -195,7 +196,7 @@ class FlatMasters:
         if not places or not (is_cloned or all(name in module for name in places)):
             # No names were saved, or a state-dict hook gave the module's tensors other names than the parameters'.
             work = limits.Budget(_PAIRING_WORK, lambda: states.malformed(self._model.file, "it has too many groups"))
-            found = pairing.place_by_storage(module, groups, work, ties_are_cloned=bool(self._moe))
+            found = flat.place_by_storage(module, groups, work, ties_are_cloned=bool(self._moe))
             starts = {place[:2] for place in found.values()}
             places = found | {
                 name: place for name, place in places.items() if name in module or place[:2] not in starts
@@ -210,10 +211,10 @@ class FlatMasters:
                     "The tensors that they belong to are as the model held them, in its training dtype."
                 )
             return places
-        foreign = pairing.foreign_ranks(module, places, groups)
+        foreign = flat.foreign_ranks(module, places, groups)
         if moe := self._moe:  # On their own too, or the other weights would outvote them.
             of_experts = {name: place for name, place in places.items() if moe.is_expert(name)}
-            foreign = sorted({*foreign, *pairing.foreign_ranks(module, of_experts, groups)})
+            foreign = sorted({*foreign, *flat.foreign_ranks(module, of_experts, groups)})
         if unplaced or len(foreign) == len(self.ranks):
             raise self._mismatch("the masters don't round to its weights")
         if foreign:
@@ -224,7 +225,7 @@ class FlatMasters:
             )
         return places
 
-    def _place_by_shapes(self, shapes: list[flat.Shapes], groups: list[Group]) -> dict[str, Place]:
+    def _place_by_shapes(self, shapes: list[flat.Shapes], groups: list[FlatGroup]) -> dict[str, Place]:
         saved = self.ranks[0].state.get("param_alignment_paddings")
         gaps = [lookup(saved, index) if saved else [0] * len(names) for index, names in enumerate(shapes)]
         for own, names in zip(gaps, shapes, strict=True):
@@ -246,9 +247,11 @@ class FlatMasters:
 class UniversalMasters:
     """What `ds_to_universal` wrote: a file for each parameter's master, and for each of its moments."""
 
-    def __init__(self, tag: files.ShardFiles, open: Open, model: TorchFile, module: Mapping[str, StoredTensor]) -> None:
+    def __init__(
+        self, tag: states.ShardFiles, open: Open, model: TorchFile, module: Mapping[str, StoredTensor]
+    ) -> None:
         if not model.tree.get("param_shapes"):
-            raise files.unsupported(tag.folder, "a run that did not record its parameters' shapes")
+            raise states.unsupported(tag.folder, "a run that did not record its parameters' shapes")
         self.folder = tag.folder / "zero"
         self.open = open
         self._folders = {without_inner_wrappers(name): name for name in list_folder(self.folder)}
@@ -272,7 +275,7 @@ class UniversalMasters:
             if 2 * sum(votes) < len(votes):
                 raise states.malformed(model.file, f"the masters in {self.folder} don't round to its weights")
 
-    def folder_of(self, name: str) -> Path:
+    def folder_of(self, name: str) -> Location:
         return self.folder / self._folders.get(name, name)
 
     def moments(self, key: str) -> dict[str, StoredTensor]:
@@ -282,5 +285,38 @@ class UniversalMasters:
             tensor = saved.tree.get("param") if isinstance(saved.tree, dict) else saved.tree
             if not isinstance(tensor, View) or tensor.shape not in (shape, (math.prod(shape),)):
                 raise states.malformed(saved.file, f"it doesn't hold a tensor of shape {list(shape)}")
-            tensors[name] = Group([flat.Part(0, tensor)]).tensor(Place(0, 0, shape))
+            tensors[name] = FlatGroup([flat.Partition(0, tensor)]).tensor(Place(0, 0, shape))
         return tensors
+
+
+class SwapFiles:
+    def __init__(
+        self, folder: Location, open: Callable[[Location], File], shapes: Sequence[Shapes], ranks: int
+    ) -> None:
+        """`shapes` lists the parameters of each flat group."""
+        self._folder, self._open = folder, open
+        self._numels = [sum(-(-math.prod(shape) // ranks) for shape in group.values()) for group in shapes]
+
+    def filled(self, rank: int, saved: File, groups: list[Any]) -> list[Any]:
+        """`groups`, with each that was swapped out read from its file."""
+        if len(groups) != len(self._numels):
+            raise states.malformed(saved, "it doesn't have one flat group for each list of parameters")
+        return [
+            self._read(rank, saved, group, numel) if isinstance(group, Labelled) and numel else group
+            for group, numel in zip(groups, self._numels, strict=True)
+        ]
+
+    def _read(self, rank: int, saved: File, empty: Labelled, numel: int) -> View:
+        name = f"{states.SWAP_FOLDER}/rank{rank:02}/{empty.label}.tensor.swp"
+        if not stays_inside(name):
+            raise states.malformed(saved, f"{name!r} can't be the name of a file beside it")
+        if not exists(self._folder / name):
+            advice = " Releases that keep no folder there for each rank let the ranks overwrite each other's files."
+            raise states.missing(self._folder, [name], advice)
+        file, nbytes = self._open(self._folder / name), numel * ITEMSIZE[empty.dtype]
+        if not nbytes <= file.size <= nbytes + _PADDING_BYTES:
+            raise CheckpointError(
+                f"{file.path} has {file.size:,} bytes, and should hold {numel:,} {empty.dtype} values. It is truncated "
+                "or from another run: copy it again, or use another tag."
+            )
+        return View(Storage(file, 0, nbytes), (numel,), empty.dtype)

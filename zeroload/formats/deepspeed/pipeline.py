@@ -10,25 +10,25 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Location, StoredTensor
 from zeroload.core.errors import CheckpointError, shorten
 from zeroload.core.runs import Run
 from zeroload.formats import rounding
-from zeroload.formats.deepspeed import files, joining, pairing, states
-from zeroload.formats.deepspeed.joining import Plan, Recipe
-from zeroload.formats.deepspeed.shard import Shard
+from zeroload.formats.deepspeed import flat as pairing
+from zeroload.formats.deepspeed import joining, states
+from zeroload.formats.deepspeed.joining import Recipe, Recipes
+from zeroload.formats.deepspeed.shard import ModelShard
 from zeroload.formats.deepspeed.states import lookup
 from zeroload.formats.torch.torch_file import TorchFile
 
 _TIED, _LOSS = "tied_modules.", "loss_fn."
 
 
-def read_layers(tag: files.TagFiles, open: Callable[[Path], TorchFile]) -> dict[int, Any]:
+def read_layers(tag: states.TagFiles, open: Callable[[Location], TorchFile]) -> dict[int, Any]:
     if not tag.layers:
-        raise files.missing(tag.folder, ["every layer_*-model_states.pt of its pipeline"])
+        raise states.missing(tag.folder, ["every layer_*-model_states.pt of its pipeline"])
     layers = {number: open(path) for number, path in sorted(tag.layers.items())}
     for saved in layers.values():
         if not isinstance(saved.tree, dict):
@@ -37,7 +37,7 @@ def read_layers(tag: files.TagFiles, open: Callable[[Path], TorchFile]) -> dict[
 
 
 class Pipeline:
-    def __init__(self, tag: files.TagFiles, stages: Sequence[Shard]) -> None:
+    def __init__(self, tag: states.TagFiles, stages: Sequence[ModelShard]) -> None:
         self._tag, self._stages, self._module = tag, stages, stages[0].module
         self._layers: dict[int, dict[str, StoredTensor]] = {number: {} for number in sorted(tag.layers)}
         for name, tensor in self._module.tensors.items():
@@ -53,7 +53,7 @@ class Pipeline:
         for number, stage in enumerate(stages):
             self._list(number, stage)
 
-    def _list(self, stage: int, shard: Shard) -> None:
+    def _list(self, stage: int, shard: ModelShard) -> None:
         model = shard.model
         groups = states.shapes_of(model.file, model.tree.get("param_shapes") or {})
         shapes = {name: shape for group in groups for name, shape in group.items()}
@@ -67,15 +67,15 @@ class Pipeline:
                 self._tied[stage, key][rest] = shapes[name]
             elif first.isdecimal() and len(first) < 8:
                 if int(first) not in self._layers:
-                    raise files.missing(self._tag.folder, [f"layer_{int(first):02}-model_states.pt"])
+                    raise states.missing(self._tag.folder, [f"layer_{int(first):02}-model_states.pt"])
                 if self._owners.setdefault(int(first), stage) != stage:
-                    raise files.unsupported(self._tag.folder, files.SLICED_PIPELINE)
+                    raise states.unsupported(self._tag.folder, states.SLICED_PIPELINE)
                 if name in shapes:
                     self._trained.add(int(first))
 
-    def plan(self, notes: list[str]) -> Plan:
+    def plan(self, notes: list[str]) -> Recipes:
         plan = joining.as_they_are(self._module)
-        trained: Plan = {}
+        trained: Recipes = {}
         for number, stage in reversed(list(enumerate(self._stages))):
             own = stage.with_ties(stage.masters.tensors)
             trained |= {name: joining.whole(number, name) for name in own if name in plan}
@@ -99,7 +99,7 @@ class Pipeline:
         plan |= trained | {alias: trained[name] for alias, name in copies.items()}
         return plan | self._without_a_layer(set(plan.values()))
 
-    def _without_a_layer(self, taken: set[Recipe]) -> Plan:
+    def _without_a_layer(self, taken: set[Recipe]) -> Recipes:
         """What was trained, and is in no layer's file: the loss, and what a `forward_fn` uses of its stage's own."""
         last = len(self._stages) - 1
         plan = {
@@ -165,7 +165,7 @@ class Pipeline:
                 surplus -= users[-1] if users else Counter()
             if surplus:
                 advice = f" Its optimizers have more parameters of shape {shorten(map(list, surplus))} than its layers."
-                raise files.missing(self._tag.folder, ["a layer_*-model_states.pt"], advice)
+                raise states.missing(self._tag.folder, ["a layer_*-model_states.pt"], advice)
             return
         flat = [one for own in optimizers if own.masters_key == "fp32_groups_flat" for one in own.masters()]
         count = sum(len(states.group_numbers(lookup(own.inner, "param_groups"))) for own in optimizers)
@@ -203,7 +203,7 @@ def _first_moment(state: object) -> Any:
     return lookup(state, "exp_avg") or lookup(state, "momentum_buffer")
 
 
-def _moment(stage: Shard, name: str) -> StoredTensor | None:
+def _moment(stage: ModelShard, name: str) -> StoredTensor | None:
     for key in ("exp_avg", "momentum_buffer"):
         if lookup(stage.masters.ranks[0].moments(key), 0):
             return stage.masters.moments(key)[name]

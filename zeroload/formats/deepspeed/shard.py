@@ -9,20 +9,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
 from zeroload.core.dtypes import FLOATS, ITEMSIZE
 from zeroload.core.errors import CheckpointError, shorten
 from zeroload.formats import nested
-from zeroload.formats.deepspeed import files, old_releases, states
+from zeroload.formats.deepspeed import states
 from zeroload.formats.deepspeed.experts import Experts
-from zeroload.formats.deepspeed.flat import Group, Part, Place
+from zeroload.formats.deepspeed.flat import FlatGroup, Partition, Place
 from zeroload.formats.deepspeed.masters import FlatMasters, Open, UniversalMasters
 from zeroload.formats.deepspeed.states import lookup, scalar
 from zeroload.formats.torch import torch_file
-from zeroload.storage.local import File
+from zeroload.storage.base import File
 
 # At stage 3 every rank has a model file, and only frozen parameters need more than the first. We always parse this
 # many, to have the first vouched for; thousands would take a minute.
@@ -30,12 +29,12 @@ _MODEL_FILES_COMPARED = 8
 SIGNS = ("dp_world_size", "ds_version", "global_steps")
 
 
-class Shard:
+class ModelShard:
     def __init__(
         self,
-        own: files.ShardFiles,
+        own: states.ShardFiles,
         open: Open,
-        open_raw: Callable[[Path], File],
+        open_raw: Callable[[Location], File],
         module: Catalog,
         experts: Experts | None,
         is_whole: bool,
@@ -43,7 +42,7 @@ class Shard:
         """`module` is the state dict that the model held: from the model file, and the experts' or layers' files."""
         self.files = own
         self.module = module
-        self._open, self._open_raw, self._experts, self._is_whole = open, open_raw, experts, is_whole
+        self._open, self.open_raw, self._experts, self._is_whole = open, open_raw, experts, is_whole
         self._models: dict[int, torch_file.TorchFile] = {}
         self.model = self._model(0)
         """Its first rank's model file."""
@@ -54,13 +53,13 @@ class Shard:
         if self.files.is_universal:
             return UniversalMasters(self.files, self._open, self.model, self.module.tensors)
         # Swap files go by global rank, which a shard doesn't record.
-        open_swapped = self._open_raw if self._is_whole else None
+        open_swapped = self.open_raw if self._is_whole else None
         return FlatMasters(self.files, self._open, self.model, self.module.tensors, self._experts, open_swapped)
 
     def catalog(self) -> Catalog:
         self._refuse_renamed_stage3()
         module = self.module
-        label = self.files.folder if files.is_model_file(self.model.file.path.name) else self.model.file.path
+        label = self.files.folder if states.is_model_file(self.model.file.path.name) else self.model.file.path
         catalog = Catalog(str(label), extra_state=module.extra_state, facts=self._facts())
         catalog.versions = module.versions
         frozen, lost = self._frozen()
@@ -148,7 +147,7 @@ class Shard:
             name for group in states.shapes_of(self.model.file, tree.get("param_shapes") or {}) for name in group
         ]
         telling = [tensors[name] for name in trained if name in tensors] or tensors.values()
-        if stage == 3 or (stage is None and old_releases.is_mostly_placeholders(tree, telling)):
+        if stage == 3 or (stage is None and states.is_mostly_placeholders(tree, telling)):
             raise CheckpointError(
                 f"{self.model.file.path} is one rank's model file from ZeRO stage 3, which holds no trained weights. "
                 "Pass the folder that save_checkpoint wrote, with every file under its own name."
@@ -168,7 +167,7 @@ class Shard:
         rest = {
             name: tensor for name, tensor in module.items() if tensor not in buffers and not nested.is_extra_state(name)
         }
-        shapes = old_releases.placeholder_shapes(rest.values())
+        shapes = states.placeholder_shapes(rest.values())
         return {name for name, tensor in rest.items() if tensor.shape in shapes}
 
     def _frozen(self) -> tuple[dict[str, StoredTensor], dict[str, str]]:
@@ -194,13 +193,13 @@ class Shard:
                 count = -(-math.prod(shape) // max(first.numel, 1)) or 1
                 if count > len(self.files.models) or any(rank not in self.files.models for rank in range(count)):
                     # A damaged shape could ask for any number of files.
-                    raise files.missing(
-                        self.files.folder, files.absent_names(self.files.models, min(count, states.RANKS))
+                    raise states.missing(
+                        self.files.folder, states.absent_names(self.files.models, min(count, states.RANKS))
                     )
-                parts = [Part(rank, self._fragment(rank, name, first)) for rank in range(count)]
+                parts = [Partition(rank, self._fragment(rank, name, first)) for rank in range(count)]
                 if count * first.numel < math.prod(shape):
                     raise states.malformed(self.model.file, f"its fragment of {name} is empty")
-                tensors[name] = Group(parts).tensor(Place(0, 0, shape))
+                tensors[name] = FlatGroup(parts).tensor(Place(0, 0, shape))
         return tensors, lost
 
     def _fragment(self, rank: int, name: str, like: StoredTensor | None = None) -> StoredTensor:
@@ -236,21 +235,20 @@ class Shard:
         if stated in (0, 1, 2):
             return int(stated)
         if ranks and (stated := scalar(ranks[0].state.get("zero_stage"))) in (1, 2):
-            return old_releases.stage(int(stated), tree.get("ds_version"))
+            return states.stage(int(stated), tree.get("ds_version"))
         is_default = stated is None and isinstance(tree.get("ds_config"), dict) and bool(ranks)
         return 0 if is_default or (ranks and not self.files.optimizers) else "0, 1 or 2"
 
-    def _facts(self) -> dict[str, Any]:
-        tree = self.model.tree
-        return {
-            "format": "DeepSpeed (universal)" if self.files.is_universal else "DeepSpeed",
-            "writer": "DeepSpeed",
-            "release": scalar(self.recorded("ds_version")) or "not recorded",
-            "stage": self._stage(),
-            "ranks": scalar(tree["dp_world_size"]),
-            "step": scalar(tree.get("global_steps")),
-            "masters": len(set(self.masters.tensors.values())),
-        }
+    def _facts(self) -> Facts:
+        return Facts(
+            format="DeepSpeed (universal)" if self.files.is_universal else "DeepSpeed",
+            writer="DeepSpeed",
+            release=scalar(self.recorded("ds_version")) or "not recorded",
+            stage=self._stage(),
+            ranks=scalar(self.model.tree["dp_world_size"]),
+            step=scalar(self.model.tree.get("global_steps")),
+            masters=len(set(self.masters.tensors.values())),
+        )
 
     def _notes(self) -> list[str]:
         tag, notes = self.files, list(self.masters.notes)
@@ -261,6 +259,6 @@ class Shard:
                 f"There are no optimizer files or masters with {self.model.file.path}, "
                 f"so these are the 16-bit ({shorten(sorted(rounded))}) weights."
             )
-        if tag.is_stage3 and (absent := files.absent_names(tag.models, len(tag.optimizers))):
+        if tag.is_stage3 and (absent := states.absent_names(tag.models, len(tag.optimizers))):
             notes.append(f"{tag.folder} lacks {shorten(absent)}. No weight needs them, but DeepSpeed would.")
         return notes

@@ -1,25 +1,25 @@
-"""What a DeepSpeed checkpoint holds besides weights, by parameter name."""
+"""What a DeepSpeed run has besides weights: its optimizer's state by parameter name, its counters and its settings."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 from zeroload.core import limits
-from zeroload.core.catalog import StoredTensor
+from zeroload.core.catalog import BytesTensor, StoredTensor
 from zeroload.core.errors import CheckpointError, UnsupportedError
-from zeroload.core.names import resolve_prefixes
+from zeroload.core.names import resolve_prefixes, unwrapped
 from zeroload.core.training import ADAM, AGES_KEY, BY_RANK, MOMENT, Record, Scalars, Training, cohorts_of, simple_values
-from zeroload.formats import plain
-from zeroload.formats.deepspeed import joining, settings, states
-from zeroload.formats.deepspeed.by_rank import by_rank
+from zeroload.formats import plain, training
+from zeroload.formats.deepspeed import joining, states
+from zeroload.formats.deepspeed.flat import FlatGroup, Partition, Place
 from zeroload.formats.deepspeed.masters import FlatMasters, UniversalMasters
+from zeroload.formats.deepspeed.shard import ModelShard
 from zeroload.formats.deepspeed.states import lookup, scalar
+from zeroload.formats.nested import is_extra_state
 from zeroload.formats.torch import torch_file
-from zeroload.storage.local import list_folder
-
-if TYPE_CHECKING:
-    from zeroload.formats.deepspeed.checkpoint import ZeroCheckpoint
-    from zeroload.formats.deepspeed.shard import Shard
+from zeroload.storage.fs import list_folder
 
 # `client_state` is merged into the model file's top level, so it is whatever is not one of these.
 ENGINE_KEYS = frozenset(
@@ -35,20 +35,26 @@ _USE_LOAD = "For the weights alone, use zeroload.load."
 Parameters = dict[str, tuple[int, Scalars]]
 """Each trained parameter's group and scalars."""
 
-
-def training_of(checkpoint: ZeroCheckpoint) -> Training[StoredTensor]:
-    shards = [_training_of(shard) for shard in checkpoint.shards]
-    training = joining.training(checkpoint.plan, shards) if checkpoint.layout else shards[0]
-    training.tensors[BY_RANK] = by_rank(checkpoint)
-    _add_ages(training.record, checkpoint)
-    return training
+# Parsing thousands of files takes a minute. What is equal in this many, spread over all, is taken for equal in all.
+_FILES_COMPARED = 16
+# What a scheduler keeps that is its position and not its shape.
+_POSITION = ("last_epoch", "last_batch_iteration", "T_cur", "T_i", "verbose")
 
 
-def _add_ages(record: Record, checkpoint: ZeroCheckpoint) -> None:
+def training_of(shards: Sequence[ModelShard], plan: joining.Recipes | None) -> Training[StoredTensor]:
+    """`plan` joins the shards of a layout."""
+    each = list(map(_training_of, shards))
+    state = each[0] if plan is None else joining.training(plan, each)
+    state.tensors[BY_RANK] = _by_rank(shards)
+    _add_ages(state.record, shards)
+    return state
+
+
+def _add_ages(record: Record, shards: Sequence[ModelShard]) -> None:
     """Parameters that zeroload had stepping apart from their flat tensor. Its names are those of the unsplit model."""
     ages: dict[tuple[str, int], Scalars] = {}
     # Ranks that hold other experts list other names.
-    flat = (shard.masters for shard in checkpoint.shards if isinstance(shard.masters, FlatMasters))
+    flat = (shard.masters for shard in shards if isinstance(shard.masters, FlatMasters))
     for rank in (rank for masters in flat for rank in masters.ranks):
         listed = lookup(rank.inner, AGES_KEY)
         for age in listed if type(listed) is list else ():
@@ -65,13 +71,13 @@ def _add_ages(record: Record, checkpoint: ZeroCheckpoint) -> None:
     record.cohorts = cohorts_of((name, group, scalars, start) for (name, start), (group, scalars) in found.items())
 
 
-def _training_of(checkpoint: Shard) -> Training[StoredTensor]:
-    tree, masters = checkpoint.model.tree, checkpoint.masters
+def _training_of(shard: ModelShard) -> Training[StoredTensor]:
+    tree, masters = shard.model.tree, shard.masters
     steps, skipped, world_size = (scalar(tree.get(key)) for key in ("global_steps", "skipped_steps", "dp_world_size"))
     if not all(map(limits.is_count, (steps, skipped, world_size))) or not world_size:
-        raise states.malformed(checkpoint.model.file, "its counters are not numbers")
+        raise states.malformed(shard.model.file, "its counters are not numbers")
     if isinstance(masters, FlatMasters):
-        wrapper, inner, keys, parameters = _flat(checkpoint, masters)
+        wrapper, inner, keys, parameters = _flat(shard, masters)
     else:
         wrapper, inner, keys, parameters = _universal(masters)
     saved_groups = lookup(inner, "param_groups")
@@ -83,23 +89,23 @@ def _training_of(checkpoint: Shard) -> Training[StoredTensor]:
 
     # A tie is one parameter, and `with_ties` finds its other names by its master.
     first_names = {tensor: name for name, tensor in masters.tensors.items()}
-    names = {name: first_names[tensor] for name, tensor in checkpoint.with_ties(masters.tensors).items()}
+    names = {name: first_names[tensor] for name, tensor in shard.with_ties(masters.tensors).items()}
     names = {name: first for name, first in names.items() if first in parameters} | {name: name for name in parameters}
     moments = {key: masters.moments(key) for key in keys}
-    client_states, lost = _client_states(checkpoint)
+    client_states, lost = _client_states(shard)
     default_lr = scalar(lookup(tree, "ds_config", "optimizer", "params", "lr"))
     # Under AutoTP, DeepSpeed counts the batch over all ranks. In a pipeline it counts one stage's.
     ranks = world_size * tree["mp_world_size"]
     counted = world_size if tree["module"] is None else ranks
-    run = settings.settings_of(checkpoint.recorded("ds_config"), counted, tree.get("lr_scheduler"))
+    run = settings_of(shard.recorded("ds_config"), counted, tree.get("lr_scheduler"))
     run["world_size"] = ranks
     samples = scalar(tree.get("global_samples"))
     record = Record(
         global_steps=steps,
         global_samples=samples if limits.is_count(samples) else steps * run.get("train_batch_size", 0),
         skipped_steps=skipped,
-        scheduler_steps=settings.scheduler_steps(tree.get("lr_scheduler")),
-        loss_scale=settings.loss_scale(lookup(wrapper, "loss_scaler")) or settings.loss_scale(wrapper),
+        scheduler_steps=scheduler_steps(tree.get("lr_scheduler")),
+        loss_scale=loss_scale(lookup(wrapper, "loss_scaler")) or loss_scale(wrapper),
         optimizer=kind,
         groups=groups,
         cohorts=cohorts_of((name, *parameters[first]) for name, first in names.items()),
@@ -113,8 +119,8 @@ def _training_of(checkpoint: Shard) -> Training[StoredTensor]:
     return Training(record, tensors)
 
 
-def _flat(checkpoint: Shard, masters: FlatMasters) -> tuple[Any, Any, list[str], Parameters]:
-    where = checkpoint.model.file.path.parent
+def _flat(shard: ModelShard, masters: FlatMasters) -> tuple[Any, Any, list[str], Parameters]:
+    where = shard.model.file.path.parent
     if not masters.ranks:
         raise CheckpointError(
             f"{where} has no optimizer files (*_optim_states.pt). Copy them there, or use another tag. {_USE_LOAD}"
@@ -197,10 +203,10 @@ def _helpers(tree: dict[Any, Any]) -> dict[str, Any]:
     return helpers
 
 
-def _client_states(checkpoint: Shard) -> tuple[list[dict[Any, Any]], dict[str, str]]:
+def _client_states(shard: ModelShard) -> tuple[list[dict[Any, Any]], dict[str, str]]:
     found: list[dict[Any, Any]] = []
     lost: dict[str, str] = {}
-    for tree in checkpoint.model_trees():
+    for tree in shard.model_trees():
         found.append({})
         for key in [key for key in tree if key not in ENGINE_KEYS]:
             try:
@@ -208,5 +214,120 @@ def _client_states(checkpoint: Shard) -> tuple[list[dict[Any, Any]], dict[str, s
             except plain.NotPlain as error:
                 lost[str(key)] = f"it {error}"
         if len(found) == _FILES_WITHOUT_CLIENT_STATE and not any(found) and not lost:
-            return [{}] * checkpoint.model_files, lost
+            return [{}] * shard.model_files, lost
     return found, lost
+
+
+def _by_rank(shards: Sequence[ModelShard]) -> dict[str, StoredTensor]:
+    """The buffers and extra state that differ between the model files. Stage 3 has one for each rank."""
+    tree = shards[0].model.tree
+    listed = tree.get("buffer_names")
+    buffers = {unwrapped(name) for name in listed if type(name) is str} if type(listed) is list else set()
+    module = shards[0].module
+    names = [
+        name for name in (*module.tensors, *module.extra_state) if is_extra_state(name) or unwrapped(name) in buffers
+    ]
+    # In the order of the ranks, among which the shard changes fastest.
+    of_shards = ([path for _, path in sorted(shard.files.models.items())] for shard in shards)
+    paths = [path for row in zip(*of_shards, strict=False) for path in row]
+    if not names or tree["module"] is None or not 1 < len(paths) == tree["dp_world_size"] * len(shards):
+        return {}
+
+    @functools.cache
+    def held(rank: int) -> dict[str, Any]:
+        # Anew, since a shard keeps only its first file's module.
+        file = shards[0].open_raw(paths[rank])
+        state = states.lookup(states.parse(file).tree, "module")
+        try:
+            return {name: _value(name, state[name]) for name in names if name in tree["module"]}
+        except (LookupError, TypeError):
+            raise states.malformed(file, "its buffers are not those of the first rank") from None
+        except plain.NotPlain as error:
+            raise UnsupportedError(f"The extra state in {file.path} can't be restored: it {error}.") from None
+
+    compared = {at * (len(paths) - 1) // (_FILES_COMPARED - 1) for at in range(_FILES_COMPARED)}
+    found: dict[str, StoredTensor] = {}
+    for name, first in held(0).items():
+        if len({_sign(held(rank)[name]) for rank in compared}) == 1:
+            continue
+        values = [held(rank)[name] for rank in range(len(paths))]
+        if type(first) is bytes:
+            width = max(map(len, values))
+            found[name] = BytesTensor((len(paths), width), "uint8", b"".join(row.ljust(width) for row in values))
+        elif len({(value.shape, value.dtype) for value in values}) == 1:
+            joined = FlatGroup([Partition(rank, value) for rank, value in enumerate(values)])
+            found[name] = joined.tensor(Place(0, 0, (len(paths), *first.shape)))
+        else:
+            raise UnsupportedError(
+                f"The buffer {name} has different shapes in the model files beside {paths[0]}. Use DeepSpeed's "
+                "load_checkpoint, or zeroload.load for the weights alone."
+            )
+    return found
+
+
+def _value(name: str, value: object) -> StoredTensor | bytes:
+    if is_extra_state(name):
+        return training.encode_row(plain.freeze(value, torch_file.as_stored))
+    if not isinstance(value, StoredTensor):
+        raise TypeError("not a tensor")
+    return value
+
+
+def _sign(value: StoredTensor | bytes) -> object:
+    return value if isinstance(value, bytes) else training.checksum(value)
+
+
+def settings_of(config: object, world_size: int, scheduler_state: object) -> dict[str, Any]:
+    """Only what is known: old releases saved no config, or just its path."""
+    settings: dict[str, Any] = {"world_size": world_size}
+    if isinstance(config, dict):
+
+        def value(*path: str) -> Any:
+            return scalar(lookup(config, *path))
+
+        precisions = {"fp16": "fp16", "bf16": "bf16", "bfloat16": "bf16", "torch_autocast": "autocast"}
+        settings["precision"] = next((name for key, name in precisions.items() if value(key, "enabled")), "fp32")
+        settings["zero_stage"] = value("zero_optimization", "stage") or 0
+        for offload in ("offload_optimizer", "offload_param"):
+            settings[offload] = value("zero_optimization", offload, "device") or "none"
+        settings["gradient_clipping"] = value("gradient_clipping")
+        settings |= _batch_sizes(world_size, *map(value, _BATCH_KEYS))
+    shape = lookup(config, "scheduler", "params")
+    if shape is None:
+        shape = {key: value for key, value in simple_values(scheduler_state, _POSITION).items() if key[:1] != "_"}
+    else:
+        settings["scheduler"] = scalar(lookup(config, "scheduler", "type"))
+    if scheduler_state is None:
+        settings["scheduler"] = None
+    for key, one in simple_values(shape).items():
+        # A list has a value for each group, and regrouping alone changes no setting.
+        settings[f"scheduler.{key}"] = one[0] if type(one) is list and len(set(one)) == 1 else one
+    return settings
+
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+def _batch_sizes(world_size: int, total: Any, micro: Any, steps: Any) -> dict[str, int]:
+    """A config may give any one or two of the three."""
+    total, micro, steps = (value if type(value) is int and value > 0 else None for value in (total, micro, steps))
+    if not total and not micro:
+        return {}
+    steps = steps or (total // (micro * world_size) if total and micro else 1)
+    micro = micro or total // (steps * world_size)
+    return dict(zip(_BATCH_KEYS, (micro * steps * world_size, micro, steps), strict=True))
+
+
+def scheduler_steps(state: object) -> int | None:
+    """How often a scheduler has stepped, if its state says."""
+    if type(steps := scalar(lookup(state, "last_batch_iteration"))) is int:
+        return max(0, steps + 1)
+    steps = scalar(lookup(state, "last_epoch"))
+    return max(0, steps) if type(steps) is int else None
+
+
+def loss_scale(scaler: object) -> dict[str, int | float]:
+    """The position of a dynamic loss scaler, from its attributes."""
+    keys = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+    found = {key: value for key in keys if type(value := scalar(lookup(scaler, key))) in (int, float)}
+    return found if "last_overflow_iter" in found else {}

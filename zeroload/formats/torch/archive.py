@@ -1,4 +1,4 @@
-"""Reading zip archives by position. `zipfile` parses the directory; we only need to know where each member lies.
+"""Zip archives, read and laid out by position. `zipfile` parses a directory; we need to know where each member lies.
 
 A stored member is a range of the file. A deflated one can only be read forwards, so the archive keeps a bounded number
 of decompressor states, and each read goes on from the nearest one before it.
@@ -6,17 +6,19 @@ of decompressor states, and each read goes on from the nearest one before it.
 
 from __future__ import annotations
 
-import os
+import io
 import struct
 import zipfile
 import zlib
 from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zeroload.core import limits
 from zeroload.core.errors import CheckpointError
+from zeroload.formats.base import Frame, damaged
 from zeroload.formats.views import Storage
-from zeroload.storage.local import File
+from zeroload.storage.base import File
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -32,12 +34,21 @@ _ALIGNMENT = 64
 # Beyond the name: the zip64 field, and the padding with its own heading.
 _MOST_EXTRA_BYTES = 28 + 4 + _ALIGNMENT
 _HAS_DESCRIPTOR = 8
+_ZIP64 = 45  # The version of the zip format that has 64-bit sizes.
+_ELSEWHERE = 0xFFFFFFFF  # In a 32-bit field: "see the zip64 field".
+_DATE = 0x21  # 1 January 1980, so that equal weights give equal files.
+_PADDING_FIELD = 0x4246
+_LOCAL = struct.Struct("<4s5H3I2H")
+_LOCAL_EXTRA = struct.Struct("<2H2Q2H")
+_CENTRAL = struct.Struct("<4s6H3I5H2I")
+_CENTRAL_EXTRA = struct.Struct("<2H3Q")
+_END = struct.Struct("<4sQ2H2I4Q" + "4sIQI" + "4s4H2IH")
 
 
 class Archive:
     def __init__(self, file: File) -> None:
         self.file = file
-        self.states: deque[_State] = deque(maxlen=_STATES)
+        self.states: deque[_Inflater] = deque(maxlen=_STATES)
         try:
             with zipfile.ZipFile(_Stream(file)) as directory:
                 self.members = {member.filename: member for member in directory.infolist()}
@@ -100,7 +111,7 @@ class Archive:
             raise self.damaged(f"the checksum of its member {member.filename!r} doesn't match")
 
     def damaged(self, cause: str) -> CheckpointError:
-        return CheckpointError(f"{self.file.path} is damaged: {cause}. Copy or download it again.")
+        return damaged(self.file, cause)
 
 
 def _aligned_starts(members: list[zipfile.ZipInfo], end: int) -> dict[int, int]:
@@ -123,7 +134,7 @@ def _aligned_starts(members: list[zipfile.ZipInfo], end: int) -> dict[int, int]:
     return starts
 
 
-class _State(NamedTuple):
+class _Inflater(NamedTuple):
     member: zipfile.ZipInfo
     produced: int
     consumed: int
@@ -143,7 +154,7 @@ class _Deflated:
     def read_into(self, position: int, into: memoryview) -> None:
         archive, member = self._archive, self._member
         earlier = [state for state in archive.states.copy() if state.member is member and state.produced <= position]
-        beginning = _State(member, 0, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS))
+        beginning = _Inflater(member, 0, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS))
         _, produced, consumed, crc, decompressor = max(earlier, key=lambda state: state.produced, default=beginning)
         decompressor = decompressor.copy()  # Saved states never change, so threads can share them.
         stop, saved = position + len(into), produced
@@ -166,26 +177,21 @@ class _Deflated:
             if produced == member.file_size:
                 archive.compare(member, crc)
             elif produced == stop or produced - saved >= _STATE_EVERY_BYTES:
-                archive.states.append(_State(member, produced, consumed, crc, decompressor.copy()))
+                archive.states.append(_Inflater(member, produced, consumed, crc, decompressor.copy()))
                 saved = produced
 
 
-class _Stream:
-    """As much of a file object as `zipfile` needs to read a directory."""
+class _Stream(io.RawIOBase):
+    """For `zipfile`, to read a directory."""
 
     def __init__(self, file: File) -> None:
-        self._file = file
-        self._position = 0
+        self._file, self._position = file, 0
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
             raise OSError("before the start of the file")
         self._position = position
         return position
-
-    def tell(self) -> int:
-        return self._position
 
     def read(self, length: int = -1) -> bytes:
         left = max(0, self._file.size - self._position)
@@ -197,3 +203,58 @@ class _Stream:
         data = self._file.read(self._position, length)
         self._position += length
         return data
+
+
+class _Member(NamedTuple):
+    name: bytes
+    header: int
+    start: int
+    nbytes: int
+
+
+def frame(known: Mapping[str, bytes], sizes: Mapping[str, int]) -> Frame:
+    """A zip64 archive of stored members: the `known` ones, and then those of `sizes`, which others fill in."""
+    members, end = [], 0
+    for name, nbytes in ({name: len(data) for name, data in known.items()} | dict(sizes)).items():
+        path = f"archive/{name}".encode()
+        start = end + _LOCAL.size + len(path) + _LOCAL_EXTRA.size
+        members.append(_Member(path, end, start + -start % _ALIGNMENT, nbytes))
+        end = members[-1].start + nbytes
+    directory_bytes = sum(_CENTRAL.size + len(member.name) + _CENTRAL_EXTRA.size for member in members)
+    known_crcs, filled = list(map(zlib.crc32, known.values())), members[len(known) :]
+
+    def closing(crcs: Sequence[int]) -> bytes:
+        directory = map(_central_header, members, [*known_crcs, *crcs])
+        return b"".join(directory) + _end(len(members), end, directory_bytes)
+
+    return Frame(
+        end + directory_bytes + _END.size,
+        [member.start for member in filled],
+        b"".join(map(bytes.__add__, map(_local_header, members, known_crcs), known.values())),
+        lambda index, crc: _local_header(filled[index], crc),
+        closing,
+    )
+
+
+def _local_header(member: _Member, crc: int) -> bytes:
+    name, size = member.name, member.nbytes
+    extra_bytes = member.start - member.header - _LOCAL.size - len(name)
+    padding = extra_bytes - _LOCAL_EXTRA.size
+    fixed = _LOCAL.pack(b"PK\3\4", _ZIP64, 0, 0, 0, _DATE, crc, _ELSEWHERE, _ELSEWHERE, len(name), extra_bytes)
+    return fixed + name + _LOCAL_EXTRA.pack(1, 16, size, size, _PADDING_FIELD, padding) + bytes(padding)
+
+
+def _central_header(member: _Member, crc: int) -> bytes:
+    name, size = member.name, member.nbytes
+    sizes = (_ELSEWHERE, _ELSEWHERE, len(name), _CENTRAL_EXTRA.size)
+    fixed = _CENTRAL.pack(b"PK\1\2", _ZIP64, _ZIP64, 0, 0, 0, _DATE, crc, *sizes, 0, 0, 0, 0, _ELSEWHERE)
+    return fixed + name + _CENTRAL_EXTRA.pack(1, 24, size, size, member.header)
+
+
+def _end(count: int, start: int, nbytes: int) -> bytes:
+    record = (b"PK\6\6", 44, _ZIP64, _ZIP64, 0, 0, count, count, nbytes, start)
+    locator = (b"PK\6\7", 0, start + nbytes, 1)
+    short = min(count, 0xFFFF)
+    return _END.pack(
+        *record, *locator, b"PK\5\6", 0, 0, short, short, min(nbytes, _ELSEWHERE), min(start, _ELSEWHERE), 0
+    )

@@ -7,24 +7,24 @@ a whole `torch.save` archive. There may be a million, so only each file's last i
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 from typing import Any
 
 from zeroload.core import limits
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
 from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.formats import nested
-from zeroload.formats.blocks import Assembled, Block, Shape, tiles
+from zeroload.formats.base import FolderFormat
 from zeroload.formats.torch import archive, torch_file
-from zeroload.formats.torch.unpickling import BadPickle, Global, Opaque, StandIn, Unpickler
-from zeroload.storage.folder import stays_inside
-from zeroload.storage.local import File, Files, exists
+from zeroload.formats.torch.unpickling import BadPickle, Global, Opaque, Unpickler, UnsafeKey
+from zeroload.formats.views import Assembled, Block, Shape, tiles
+from zeroload.storage.base import Description, File, stays_inside
+from zeroload.storage.fs import Files, exists
 
 METADATA_NAME = ".metadata"
 
 
-def read(files: Files, folder: Path, key: str | None) -> Catalog:
+def _read(files: Files, folder: Location, names: set[str], key: str | None) -> Catalog:
     index = files.open(folder / METADATA_NAME)
     metadata = _parse(index)
     entries, paths = _field(index, metadata, "state_dict_metadata", dict), metadata.state.get("planner_data")
@@ -42,7 +42,7 @@ def read(files: Files, folder: Path, key: str | None) -> Catalog:
     for last in {chunk.window.path: chunk for chunk in sorted(chunks, key=lambda chunk: chunk.window.start)}.values():
         last.parsed  # noqa: B018
     catalog = nested.catalog_of(str(folder), _with_lists(tree), key, torch_file.as_stored)
-    catalog.facts = {"format": "torch.distributed.checkpoint", "shards": len({w.path for w in windows.values()})}
+    catalog.facts = Facts("torch.distributed.checkpoint", shards=len({w.path for w in windows.values()}))
     for outer, inner in tree.items() if key is None else ():
         if len(tree) == 1 and isinstance(inner, dict) and "model" in inner and len(inner) > 1:
             catalog.notes.append(f"{folder} has its model inside {outer!r}: key='{outer}.model' picks it.")
@@ -56,7 +56,8 @@ class _Window(File):
 
     def __init__(self, file: File, start: int, size: int) -> None:
         file.require(start + size)
-        self._file, self.path, self.start, self.size = file, file.path, start, size
+        super().__init__(Description(file.path, (file.version, size, start)))
+        self._file, self.start = file, start
 
     def read_into(self, position: int, into: memoryview) -> None:
         self.require(position + len(into))
@@ -139,7 +140,7 @@ def _windows(files: Files, index: File, places: dict[Any, Any]) -> _Windows:
                 f"{folder} was compressed or otherwise transformed by an extension, which zeroload can't undo. "
                 "Load it with torch.distributed.checkpoint, and save it without."
             )
-        about: Any = key.value if type(key) is StandIn else None
+        about: Any = key.value if type(key) is UnsafeKey else None
         name = _field(index, about, "fqn", str)
         origin = None if about.state.get("offset") is None else _field(index, about, "offset", tuple)
         start, size = _field(index, place, "offset", int), _field(index, place, "length", int)
@@ -197,3 +198,6 @@ def _malformed(index: File, cause: str) -> CheckpointError:
     return CheckpointError(
         f"{index.path} is not as torch.distributed.checkpoint writes it: {cause}. Copy or save it again."
     )
+
+
+FORMAT = FolderFormat(lambda names: METADATA_NAME in names, _read)

@@ -1,29 +1,34 @@
-"""Reading what `torch.save` wrote, without torch: a pickle whose tensors are views of storages kept beside it.
+"""What `torch.save` writes, without torch: a pickle whose tensors are views of storages kept beside it.
 
 In the zip format, the pickle and each storage are members. The legacy format is five pickles in a row (magic number,
 version, system, the object, the storages' keys), and then each storage's element count and bytes.
+
+We write the zip format, with a pickle that uses only what `torch.load(weights_only=True)` accepts.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+import json
+import math
+import pickle
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zeroload.core import limits
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import BytesTensor, Catalog, Facts, StoredTensor
 from zeroload.core.dtypes import ITEMSIZE
-from zeroload.core.errors import CheckpointError, UnsupportedError
+from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.formats import nested
-from zeroload.formats.frame import identity_in
+from zeroload.formats.base import Entry, Extras, Format, Frame, our_facts, parse_json
+from zeroload.formats.plain import Array, Marked
 from zeroload.formats.torch import archive
-from zeroload.formats.torch.objects import Marked
 from zeroload.formats.torch.unpickling import BadPickle, Global, Opaque, ShortPickle, Unpickler
 from zeroload.formats.views import Signed, Storage, View, is_row_major, span
-from zeroload.storage.folder import parse_json
-from zeroload.storage.local import File
+from zeroload.storage.base import File
 
 STORAGE_CLASSES = {
     "float64": "DoubleStorage",
@@ -69,17 +74,17 @@ class TorchFile:
     file: File
     tree: Any
     """What was saved. Its tensors are `StoredTensor`s, one object for each distinct view."""
-    facts: dict[str, Any]
+    facts: Facts
     check: Callable[[], None] = lambda: None
 
-    def catalog(self, key: str | None) -> Catalog:
+    def catalog(self, key: str | None = None) -> Catalog:
         catalog = nested.catalog_of(str(self.file.path), self.tree, key, as_stored)
         if type(self.tree) is Opaque and not self.tree and "._rebuild" not in self.tree.pickled_class:
             raise CheckpointError(
                 f"{self.file.path} holds a whole object of class {self.tree.pickled_class}, and only its code can "
                 "rebuild that. Save its state_dict() instead."
             )
-        catalog.facts = dict(self.facts)
+        catalog.facts = self.facts
         catalog.checks.append(self.check)
         return catalog
 
@@ -100,6 +105,17 @@ def parse(file: File) -> TorchFile:
         raise CheckpointError(
             f"{file.path} is {state}: its pickle {error}. Copy, download or save it again."
         ) from error
+
+
+def _read_all(file: File) -> tuple[Catalog, tuple[str, ...]]:
+    saved = parse(file)
+    catalog = replace(nested.flatten(str(file.path), saved.tree, as_stored), facts=saved.facts)
+    names = set(catalog.names)
+    if not isinstance(saved.tree, dict) or not saved.tree:
+        return catalog, () if names or type(saved.tree) is dict else ("an object other than weights",)
+    roots = {name.partition(".")[0] for name in names}
+    others = [repr(key) for key in saved.tree if key not in names and str(key).partition(".")[0] not in roots]
+    return catalog, (f"values other than weights ({shorten(others)})",) if others else ()
 
 
 def as_stored(value: object) -> StoredTensor | None:
@@ -250,11 +266,12 @@ def _parse_zip(file: File) -> TorchFile:
         if found.nbytes != typed.storage.nbytes:
             raise zipped.damaged(f"its storage {key!r} has {found.nbytes:,} bytes, and not {typed.storage.nbytes:,}")
         typed.storage.source, typed.storage.start = found.source, found.start
-    facts = {"format": "torch"}
+    facts = Facts()
     if root + OUR_MARK in zipped.members:
-        facts["writer"] = "zeroload"
+        facts = our_facts(None)
         with contextlib.suppress(ValueError):
-            facts |= identity_in(parse_json(zipped.read(root + OUR_MARK, _MARK_BYTES)))
+            facts = our_facts(parse_json(zipped.read(root + OUR_MARK, _MARK_BYTES)))
+    facts = facts._replace(format="torch")
     return TorchFile(file, tree, facts, lambda: archive.Archive(file).check())  # Keeping its directory costs memory.
 
 
@@ -286,8 +303,129 @@ def _parse_legacy(file: File) -> TorchFile:
         typed.storage.start = position + 8
         position += 8 + typed.storage.nbytes
     file.require(position)
-    return TorchFile(file, tree, {"format": "torch (legacy)"})
+    return TorchFile(file, tree, Facts("torch (legacy)"))
 
 
 def _big_endian(file: File) -> UnsupportedError:
     return UnsupportedError(f"{file.path} was written on a big-endian machine. Load it with torch and save it again.")
+
+
+def _frame(entries: Sequence[Entry], extras: Extras) -> Frame:
+    pickler, mark = _Pickler(len(entries)), json.dumps(extras.identity).encode() if extras.identity else b""
+    known = {"data.pkl": pickler.state_dict(entries, extras), "byteorder": b"little", "version": b"3\n", OUR_MARK: mark}
+    return archive.frame(known | pickler.storages, {f"data/{key}": entry.nbytes for key, entry in enumerate(entries)})
+
+
+class _Pickler:
+    """Protocol 2, written by hand: the standard pickler would need torch's classes to name them."""
+
+    def __init__(self, first_key: int) -> None:
+        self.storages: dict[str, bytes] = {}
+        """The members that hold the tensors of extra state."""
+        self._first_key = first_key
+        self._memo: dict[str, int] = {}
+
+    def state_dict(self, entries: Sequence[Entry], extras: Extras) -> bytes:
+        parts = [pickle.PROTO, b"\2", self._ordered_dict(), pickle.MARK]
+        for key, entry in enumerate(entries):
+            parts += (_string(name) + self._tensor(key, entry.shape, entry.dtype) for name in entry.names)
+        parts += (_string(name) + self._value(value) for name, value in extras.extra_state.items())
+        metadata = self._value({"_metadata": {name: {"version": version} for name, version in extras.versions.items()}})
+        return b"".join([*parts, pickle.SETITEMS, metadata, pickle.BUILD, pickle.STOP])
+
+    def _ordered_dict(self) -> bytes:
+        return self._global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
+
+    def _tensor(self, key: int, shape: Sequence[int], dtype: str, attributes: object = None) -> bytes:
+        typed = dtype in STORAGE_CLASSES
+        function = self._global("torch._utils", "_rebuild_tensor_v2" if typed else "_rebuild_tensor_v3")
+        kind = (
+            self._global("torch", STORAGE_CLASSES[dtype]) if typed else self._global("torch.storage", "UntypedStorage")
+        )
+        count = math.prod(shape) * (1 if typed else ITEMSIZE[dtype])
+        storage = _tuple(_string("storage"), kind, _string(str(key)), _string("cpu"), _integer(count))
+        strides = [math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape))]
+        view = (_integer(0), _tuple(*map(_integer, shape)), _tuple(*map(_integer, strides)))
+        hooks = self._ordered_dict()
+        last = b"" if typed else self._global("torch", dtype)
+        arguments = _tuple(storage + pickle.BINPERSID, *view, pickle.NEWFALSE, hooks, last)
+        if attributes is None:
+            return function + arguments + pickle.REDUCE
+        arguments = _tuple(function, self._global("torch", "Tensor"), arguments, self._value(attributes))
+        return self._global("torch._tensor", "_rebuild_from_type_v2") + arguments + pickle.REDUCE
+
+    def _value(self, value: Any) -> bytes:
+        match value:
+            case None:
+                return pickle.NONE
+            case bool():
+                return pickle.NEWTRUE if value else pickle.NEWFALSE
+            case int():
+                return _integer(value)
+            case float():
+                return pickle.BINFLOAT + struct.pack(">d", value)
+            case str():
+                return _string(value)
+            case bytes():
+                arguments = _tuple(_string(value.decode("latin1")), _string("latin1"))
+                return self._global("_codecs", "encode") + arguments + pickle.REDUCE
+            case tuple():
+                return _tuple(*map(self._value, value))
+            case list():
+                return b"".join([pickle.EMPTY_LIST, pickle.MARK, *map(self._value, value), pickle.APPENDS])
+            case set():  # Sorted, since each process orders a set in its own way.
+                function = self._global("builtins", "set")
+                return function + _tuple(self._value(sorted(value, key=repr))) + pickle.REDUCE
+            case dict():
+                items = (self._value(key) + self._value(item) for key, item in value.items())
+                return b"".join([pickle.EMPTY_DICT, pickle.MARK, *items, pickle.SETITEMS])
+            case Array():  # `weights_only` refuses NumPy's own pickles, so it is a tensor that says what it was.
+                was = [value.dtype, None if value.is_scalar else list(value.shape)]
+                return self._tensor(self._store(value.data), *value.as_tensor(), {"numpy": was})
+            case BytesTensor():
+                return self._tensor(self._store(value.data), value.shape, value.dtype)
+        raise TypeError(f"Extra state must be frozen plain data, and holds a {type(value).__name__}.")
+
+    def _store(self, data: bytes) -> int:
+        key = self._first_key + len(self.storages)
+        self.storages[f"data/{key}"] = data
+        return key
+
+    def _global(self, module: str, name: str) -> bytes:
+        """Spelled out the first time, so calls must come in the order of the pickle."""
+        text = f"{module}\n{name}\n"
+        if text in self._memo:
+            return pickle.BINGET + bytes([self._memo[text]])
+        self._memo[text] = len(self._memo)
+        return pickle.GLOBAL + text.encode() + pickle.BINPUT + bytes([self._memo[text]])
+
+
+def _string(text: str) -> bytes:
+    raw = text.encode("utf-8", "surrogatepass")
+    return pickle.BINUNICODE + len(raw).to_bytes(4, "little") + raw
+
+
+def _integer(value: int) -> bytes:
+    if 0 <= value < 256:
+        return pickle.BININT1 + bytes([value])
+    if -(1 << 31) <= value < 1 << 31:
+        return pickle.BININT + value.to_bytes(4, "little", signed=True)
+    length = value.bit_length() // 8 + 1
+    return pickle.LONG1 + bytes([length]) + value.to_bytes(length, "little", signed=True)
+
+
+def _tuple(*items: bytes) -> bytes:
+    return b"".join([pickle.MARK, *items, pickle.TUPLE])
+
+
+FORMAT = Format(
+    "torch",
+    (".bin", ".pt", ".pth"),
+    is_torch_file,
+    lambda file: parse(file).catalog(),
+    _frame,
+    stem="pytorch_model",
+    shows_all_names=True,
+    read_key=lambda file, key: parse(file).catalog(key),
+    read_all=_read_all,
+)

@@ -37,7 +37,7 @@ class Global:
         return f"<{self.pickled_class}>"
 
 
-class StandIn(Global):
+class UnsafeKey(Global):
     """Takes the place of a key that is not safe to hash."""
 
     __slots__ = ("value",)
@@ -63,7 +63,7 @@ class Opaque(dict[Any, Any]):
 
 def as_key(key: Any, count: int) -> Any:
     """`key` if it is safe to add to a container of `count` items, and otherwise a unique stand-in."""
-    return key if limits.is_key(key, count) else StandIn(key)
+    return key if limits.is_key(key, count) else UnsafeKey(key)
 
 
 def _costs() -> list[int]:

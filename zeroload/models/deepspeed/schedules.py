@@ -22,7 +22,7 @@ from torch.optim import lr_scheduler
 
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.training import Record
-from zeroload.formats.deepspeed import settings
+from zeroload.formats.deepspeed import training
 
 Group = dict[str, Any]
 
@@ -87,7 +87,7 @@ def prepare_move(scheduler: Any, groups: list[Group], taken: int, steps: int) ->
 
 
 def _move(scheduler: Any, taken: int, steps: int) -> None:
-    position = settings.scheduler_steps(vars(scheduler))
+    position = training.scheduler_steps(vars(scheduler))
     position = taken if position is None else position
     if position == steps:
         return
@@ -208,7 +208,7 @@ def _has_scheduler(*optimizers: Any) -> bool:
 
 
 def _is_schedule(state: object) -> bool:
-    return type(state) is dict and settings.scheduler_steps(state) is not None
+    return type(state) is dict and training.scheduler_steps(state) is not None
 
 
 def _nested(values: Iterable[Any]) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.training import Record, StateGroup
 from zeroload.formats import plain
-from zeroload.formats.deepspeed import settings
+from zeroload.formats.deepspeed import training
 from zeroload.models.deepspeed import engines, optimizer_state, schedules
 from zeroload.models.deepspeed.optimizer_state import hyperparameters
 from zeroload.models.deepspeed.schedules import Group
@@ -51,7 +51,7 @@ class LiveTraining:
 
     def settings(self) -> dict[str, Any]:
         scheduler = self.engine.lr_scheduler
-        found = settings.settings_of(self.engine._config._param_dict, self._world_size, schedules.state_of(scheduler))
+        found = training.settings_of(self.engine._config._param_dict, self._world_size, schedules.state_of(scheduler))
         # These may have been set since the config was read.
         for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
             found[key] = getattr(self.engine, key)()
@@ -66,8 +66,8 @@ class LiveTraining:
             global_steps=engine.global_steps,
             global_samples=engine.global_samples,
             skipped_steps=engine.skipped_steps,
-            scheduler_steps=settings.scheduler_steps(schedules.state_of(engine.lr_scheduler)),
-            loss_scale=settings.loss_scale(vars(self._scaler())),
+            scheduler_steps=training.scheduler_steps(schedules.state_of(engine.lr_scheduler)),
+            loss_scale=training.loss_scale(vars(self._scaler())),
             optimizer=self.kind,
             groups=self.groups(),
             cohorts=cohorts,
@@ -108,7 +108,7 @@ class LiveTraining:
             engine.global_samples = record.global_samples
             engine.micro_steps = record.global_steps * engine.gradient_accumulation_steps()
             scaler = vars(self._scaler())
-            dynamic = settings.loss_scale(scaler)  # A fixed scale is a setting, and stays.
+            dynamic = training.loss_scale(scaler)  # A fixed scale is a setting, and stays.
             scaler.update({key: value for key, value in record.loss_scale.items() if key in dynamic})
             return notes
 

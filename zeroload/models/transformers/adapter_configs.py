@@ -6,13 +6,15 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from zeroload.core.catalog import Location
 from zeroload.core.errors import CheckpointError, MismatchError
+from zeroload.formats.base import read_json
+from zeroload.formats.folder import ADAPTER_CONFIG_NAME
 from zeroload.ranks.group import RankGroup
-from zeroload.storage.folder import ADAPTER_CONFIG_NAME, read_json
-from zeroload.storage.local import File, is_file
+from zeroload.storage import fs
+from zeroload.storage.fs import is_file
 
 Settings = Mapping[str, Any]
 
@@ -39,11 +41,11 @@ def settings_of(config: Any) -> dict[str, Any]:
     return json.loads(json.dumps(config.to_dict(), default=lambda one: sorted(one) if type(one) is set else str(one)))
 
 
-def read(group: RankGroup, config_dirs: Sequence[Path]) -> dict[str, Settings]:
+def read(group: RankGroup, config_dirs: Sequence[Location]) -> dict[str, Settings]:
     """Collective. The configs in these folders, by path. One of the ranks that have the source reads them."""
     reader = group.rendezvous("finding the adapter's config", bool(config_dirs), lambda has: has.index(max(has)))
     paths = [home / ADAPTER_CONFIG_NAME for home in config_dirs] if group.rank == reader else []
-    found = {str(path): read_json(File(path), unique=False) for path in paths if is_file(path)}
+    found = {str(path): read_json(fs.open(path), unique=False) for path in paths if is_file(path)}
     if damaged := [path for path, settings in found.items() if not isinstance(settings, dict)]:
         raise CheckpointError(f"{damaged[0]} is not an adapter's config. Copy or download it again.")
     return group.share("reading the adapter's config", found, reader)

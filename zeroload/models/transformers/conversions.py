@@ -18,10 +18,10 @@ from zeroload.core import dtypes
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
 from zeroload.core.names import Selection
 from zeroload.core.runs import Placement
+from zeroload.formats.folder import ENTRY_POINTS
 from zeroload.models.tensors import LiveTensor
 from zeroload.models.transformers.models import is_transformers
 from zeroload.models.transformers.tracing import Traced
-from zeroload.storage.folder import ENTRY_POINTS
 from zeroload.transfer.tensors import Tensor
 
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
-from zeroload.core.catalog import Catalog
+from zeroload.core.catalog import Catalog, Location
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
 from zeroload.core.names import Selection, rekeyed, resolve_prefixes
 from zeroload.formats.nested import is_extra_state
+from zeroload.formats.table import format_of
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapter_configs, conversions, merging, models
 from zeroload.models.transformers import adapters as peft_models
-from zeroload.storage.folder import format_of
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Tensor
 
@@ -163,7 +162,7 @@ class OutgoingView:
         executor: Executor,
         adapter: str | None,
         merge_lora: bool,
-        destination: Path | None = None,
+        destination: Location | None = None,
         renamed: bool = False,
         resumable: bool = False,
     ) -> None:

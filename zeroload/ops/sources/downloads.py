@@ -7,8 +7,8 @@ import zlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from zeroload.formats import hub
 from zeroload.ranks.group import RankGroup, ranks_by_value
-from zeroload.storage import hub
 
 _MARK_PREFIX = ".zeroload-probe-"
 

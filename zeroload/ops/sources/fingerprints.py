@@ -84,7 +84,7 @@ def _headers(catalog: Catalog, training: Training[StoredTensor] | None) -> objec
         for name, stored in _named(catalog, training)
     ]
     # Equal weights are equal whoever saved them, but two saves' records may differ in anything.
-    progress = training and (catalog.facts.get("save"), training.record.global_steps, training.record.cohorts)
+    progress = training and (catalog.facts.save, training.record.global_steps, training.record.cohorts)
     return tensors, list(catalog.extra_state), list(catalog.unreadable), progress
 
 

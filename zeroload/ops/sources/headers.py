@@ -9,21 +9,20 @@ from __future__ import annotations
 import gc
 import io
 import itertools
-import os
 import pickle
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Location, StoredTensor
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError
 from zeroload.core.training import Training
 from zeroload.ranks.group import RankGroup, digest, host_id, ranks_by_value
-from zeroload.storage import local
-from zeroload.storage.urls import Unpickler, as_url
+from zeroload.storage import fs
+from zeroload.storage.base import File
+from zeroload.storage.urls import UrlUnpickler
 
 CONTENTS, ABSENT, FAILED, UNREAD = "contents", "absent", "failed", "unread"
 
@@ -68,7 +67,7 @@ class _Note(NamedTuple):
 
 
 def survey(
-    group: RankGroup, step: str, own: Finding, path: Path | None, options: Hashable, read: Callable[[], Finding]
+    group: RankGroup, step: str, own: Finding, path: Location | None, options: Hashable, read: Callable[[], Finding]
 ) -> tuple[Finding, Outcome]:
     """Collective. An UNREAD finding becomes what `read` would give for `path`, under `options`."""
     view = (_place(path), options) if path is not None and group.size > 1 else None
@@ -107,25 +106,21 @@ def _attempt(read: Callable[[], Finding]) -> Finding:
         return Finding(ABSENT if isinstance(error, CheckpointNotFoundError) else FAILED, problem=error)
 
 
-def _place(path: Path) -> Hashable:
+def _place(path: Location) -> Hashable:
     """With its inode: hosts' own folders can have one name and links to shared tags, but differ in `latest`."""
-    if url := as_url(path):
-        return digest((str(url), url.query))
-    with suppress(OSError):
-        return str(path.absolute()), os.stat(path).st_ino
-    return os.urandom(8)
+    return digest(fs.identity(path))
 
 
 class _Pickler(pickle.Pickler):
     def __init__(self, buffer: io.BytesIO) -> None:
         super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
-        self.files: list[local.File] = []
+        self.files: list[File] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, local.File):
+        if not isinstance(value, File):
             return NotImplemented
         self.files.append(value)
-        return local.reopened, (value.description(),)
+        return fs.reopened, (value.description,)
 
 
 def _packed(own: Finding, view: Hashable) -> tuple[Hashable, Hashable, bytes] | None:
@@ -143,12 +138,12 @@ def _packed(own: Finding, view: Hashable) -> tuple[Hashable, Hashable, bytes] | 
     return view, host_id(), zlib.compress(buffer.getbuffer(), 1)
 
 
-def _taken_over(group: RankGroup, parser: int, view: Hashable, path: Path | None) -> Finding | None:
+def _taken_over(group: RankGroup, parser: int, view: Hashable, path: Location | None) -> Finding | None:
     theirs, host, data = group.payload(parser)
     if theirs != view:
         return None
     with _without_collections():
-        unpickler = Unpickler(zlib.decompress(data), path)
+        unpickler = UrlUnpickler(zlib.decompress(data), path)
         (kind, problem, _, values, training), files = unpickler.load(), unpickler.load()
     if values is None:  # Another host may have what this one lacks.
         return Finding(kind, problem=problem) if host == host_id() else None

@@ -12,16 +12,16 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.catalog import Catalog, Location, StoredTensor
 from zeroload.core.errors import CheckpointError
 from zeroload.core.runs import Placement
 from zeroload.core.training import Training
 from zeroload.formats import detect, nested, plain
+from zeroload.formats.folder import ALL_POINTS, TRAINER_STATE_NAME
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.model import LiveModel
 from zeroload.models.state import ModelState
@@ -34,8 +34,7 @@ from zeroload.ops.sources.headers import ABSENT, CONTENTS, FAILED, UNREAD, Findi
 from zeroload.ops.sources.scattering import ScatteredTag
 from zeroload.ranks import background
 from zeroload.ranks.group import name_ranks
-from zeroload.storage import local
-from zeroload.storage.folder import ALL_POINTS, TRAINER_STATE_NAME
+from zeroload.storage import fs
 from zeroload.transfer import buckets
 from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor
 from zeroload.transfer.tensors import Tensor
@@ -79,14 +78,14 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
     if FAILED in found and not (
         CONTENTS in found and group.rendezvous("comparing", note != FAILED or _is_bare(path), all)
     ):
-        files = call.cleanup.enter_context(closing(local.Files()))
+        files = call.cleanup.enter_context(closing(fs.Files()))
         scattered = ScatteredTag.find(group, path, wanted.tag, files)
         if not scattered:
             if problem and note == FAILED:
                 raise problem
             group.rendezvous(f"failing to open {step}")
         # A weights file wins over the checkpoint beside it, here as anywhere.
-        elif not group.rendezvous("choosing", catalog is not None and catalog.facts.get("writer") != "DeepSpeed", any):
+        elif not group.rendezvous("choosing", catalog is not None and catalog.facts.writer != "DeepSpeed", any):
             return _open_scattered(call, scattered, wanted)
     if _MODEL in found:
         if len(found[_MODEL]) == group.size:
@@ -125,8 +124,8 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
     return own or outline
 
 
-def _is_bare(path: Path | None) -> bool:
-    names = local.list_folder(path) if path and local.is_folder(path) else set()
+def _is_bare(path: Location | None) -> bool:
+    names = fs.list_folder(path) if path and fs.is_folder(path) else set()
     has_weights = any(name in (*ALL_POINTS, "latest") or name.startswith("global_step") for name in names)
     return TRAINER_STATE_NAME in names and not has_weights
 
@@ -148,7 +147,7 @@ def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Catalog[T
     return _thawed(located.mapped(tag.readable, located.training and located.training()))
 
 
-def _look(call: Call, source: object, wanted: _Wanted) -> tuple[Finding, Path | None]:
+def _look(call: Call, source: object, wanted: _Wanted) -> tuple[Finding, Location | None]:
     """All that can be told without reading a header, and the path if there is one to read."""
     if source is None or isinstance(source, nn.Module):
         return Finding(_NONE if source is None else _MODEL), None
@@ -168,14 +167,14 @@ def _look(call: Call, source: object, wanted: _Wanted) -> tuple[Finding, Path | 
                 "source must be a path, a URL, a Hub id, a mapping of tensors, a model, a Checkpoint or a list of "
                 f"these, not {type(source).__name__}"
             )
-        if path := local.find(source):
+        if path := fs.find(source):
             return Finding(UNREAD), path
-        return Finding(_NAME if isinstance(source, str) else ABSENT, problem=local.not_found(source)), None
+        return Finding(_NAME if isinstance(source, str) else ABSENT, problem=fs.not_found(source)), None
     except CheckpointError as error:
         return Finding(FAILED, problem=error), None
 
 
-def _read(call: Call, path: Path | None, wanted: _Wanted) -> Finding:
+def _read(call: Call, path: Location | None, wanted: _Wanted) -> Finding:
     assert path
     if wanted.training:
         return _found(call, *detect.read_run(path, wanted.tag))
@@ -191,7 +190,7 @@ def _found(call: Call, catalog: Catalog, training: Training[StoredTensor] | None
             (stored.nbytes for stored in catalog.tensors.values()),
             partitioned=any(partitions.is_partitioned(tensor.tensor) for tensor in call.model.tensors),
             remote=catalog.files.is_remote,
-            saved_in_slices=(catalog.facts.get("format"), catalog.facts.get("stage")) == ("DeepSpeed", 3),
+            saved_in_slices=(catalog.facts.format, catalog.facts.stage) == ("DeepSpeed", 3),
         )
     return Finding(CONTENTS, catalog, training, advice=advice)
 

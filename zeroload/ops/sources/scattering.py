@@ -15,17 +15,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zeroload.core import dtypes
-from zeroload.core.catalog import Catalog, Concatenated, Extent, StoredTensor
+from zeroload.core.catalog import Catalog, Concatenated, Extent, Location, StoredTensor
 from zeroload.core.errors import RankError, UnsupportedError, shorten
 from zeroload.core.runs import Placement, Run, as_ranks
-from zeroload.formats import detect, tags
-from zeroload.formats.blocks import Assembled
-from zeroload.formats.deepspeed import files as zero_files
-from zeroload.formats.deepspeed import states
-from zeroload.formats.refined import MaybeHooked, Refined
-from zeroload.formats.views import Storage, View
+from zeroload.formats import tags
+from zeroload.formats.deepspeed import checkpoint, states
+from zeroload.formats.deepspeed import states as zero_files
+from zeroload.formats.rounding import MaybeHooked, Refined
+from zeroload.formats.views import Assembled, Storage, View
 from zeroload.ranks.group import RankGroup, name_ranks, ranks_by_value
-from zeroload.storage.local import File, Files, list_folder
+from zeroload.storage import fs
+from zeroload.storage.base import Description, File
+from zeroload.storage.disk import DiskFile
+from zeroload.storage.fs import Files, list_folder
 from zeroload.transfer.buffers import refine
 from zeroload.transfer.tensors import Derived, Elsewhere, Region, Tensor
 
@@ -78,7 +80,7 @@ class ScatteredTag:
         self._names, self._owners = list(owners), list(owners.values())
         self.describer = self._owners[0]
         self._own = {
-            index: files.add(_Recording(folder / name))
+            index: files.add(_Recording(fs.open(folder / name).description))
             for index, (name, owner) in enumerate(owners.items())
             if owner == group.rank
         }
@@ -91,9 +93,9 @@ class ScatteredTag:
         self._kept: dict[StoredTensor, StoredTensor] = {}
 
     @staticmethod
-    def find(group: RankGroup, path: Path | None, tag: str | None, files: Files) -> ScatteredTag | None:
+    def find(group: RankGroup, path: Location | None, tag: str | None, files: Files) -> ScatteredTag | None:
         """Collective. None unless `path` leads to a tag of DeepSpeed's of which the ranks see different files."""
-        if path is not None and not os.path.isdir(path):
+        if not isinstance(path, Path) or not os.path.isdir(path):
             path = None
         names = list_folder(path) if path else set()
         if tag is None:
@@ -106,7 +108,7 @@ class ScatteredTag:
 
     def read(self, key: str | None) -> Catalog:
         """On the describer, while the other ranks `answer`."""
-        catalog = detect.read_deepspeed(_Proxies(self), self._folder, set(self._names), key)
+        catalog = checkpoint.read(_Proxies(self), self._folder, set(self._names), key)
         if any(isinstance(tensor, Assembled) and tensor.is_strided for tensor in catalog.tensors.values()):
             raise _refused(self._folder, "a tensor-parallel run")
         return catalog
@@ -237,7 +239,7 @@ def _refused(folder: Path, layout: str) -> UnsupportedError:
     )
 
 
-class _Recording(File):
+class _Recording(DiskFile):
     _reads: dict[tuple[int, int], bytes] | None = None
 
     def reads_of_parsing(self) -> dict[tuple[int, int], bytes]:
@@ -262,7 +264,7 @@ class _Proxy(File):
 
     def __init__(self, tag: ScatteredTag, index: int) -> None:
         self._tag, self.index = tag, index
-        self.path, self.size = tag._folder / tag._names[index], tag._size(index)
+        super().__init__(Description(tag._folder / tag._names[index], (index, tag._size(index), None)))
 
     def read_into(self, position: int, into: memoryview) -> None:
         self.require(position + len(into))
@@ -274,5 +276,5 @@ class _Proxies(Files):
         super().__init__()
         self._by_name = {name: _Proxy(tag, index) for index, name in enumerate(tag._names)}
 
-    def open(self, path: Path) -> File:
+    def open(self, path: Location) -> File:
         return self._by_name[path.name]

@@ -12,7 +12,7 @@ import torch
 
 from zeroload.core.catalog import Catalog, renamed_modules
 from zeroload.core.names import Rename, Selection, new_names, prefix_changes, rekeyed, resolve_prefixes
-from zeroload.formats.refined import MaybeHooked
+from zeroload.formats.rounding import MaybeHooked
 from zeroload.models.hooks import (
     KEPT_BYTES,
     has_load_hooks,

@@ -19,7 +19,8 @@ from zeroload.core.names import Selection
 from zeroload.core.reports import ResumeReport
 from zeroload.core.runs import Placement, Ranks, Run, batches
 from zeroload.core.training import BY_RANK, RANDOM, Training
-from zeroload.formats import plain, rows
+from zeroload.formats import plain
+from zeroload.formats import training as rows
 from zeroload.models import randomness
 from zeroload.models.tensors import LiveTensor
 from zeroload.ops.call import Call
@@ -72,7 +73,7 @@ def restore(
     for batch in batches(wanted, lambda one: one[2].nbytes // one[2].shape[0], plan.BATCH_BYTES):
         _restore_buffers(call, batch)
     for name, row in _own_rows(call, {name: own[name] for name in owners if name in own}).items():
-        owners[name].set_extra_state(plain.thaw(rows.decode(row.numpy().tobytes()), as_tensor))
+        owners[name].set_extra_state(plain.thaw(rows.decode_row(row.numpy().tobytes()), as_tensor))
     if shared := [name for name in counts if name not in own]:
         report.notes.append(f"The number of ranks has changed, so all have rank 0's {shorten(shared)}.")
 
@@ -139,7 +140,7 @@ def _own_rows(call: Call, sources: Mapping[str, Tensor]) -> dict[str, torch.Tens
 
 def _encoded(name: str, value: Any) -> bytes:
     try:
-        return rows.encode(plain.freeze(value, as_stored))
+        return rows.encode_row(plain.freeze(value, as_stored))
     except plain.NotPlain as error:
         raise UnsupportedError(
             f"{name} can't be saved: it {error}. Have get_extra_state return numbers, text, lists, dicts, arrays and "

@@ -9,6 +9,7 @@ from typing import Any
 
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.runs import Strided
+from zeroload.formats.deepspeed.autotp import map_piece
 from zeroload.models.deepspeed.layouts.unsplit import Split, Unsplit
 from zeroload.models.deepspeed.partitions import full_shape
 from zeroload.models.tensors import Part
@@ -28,10 +29,10 @@ def describe(layer: Any, prefix: str, found: Unsplit) -> None:
         if "affine_map" not in record:
             why = record.get("unsupported_reason") or "DeepSpeed records that in full only from 0.20 on"
             raise _unknown(prefix + name, why)
-        own = record["affine_map"]["ranks"][layer.tp_index]
-        if any(piece.get("scale", 1) != 1 for piece in own["pieces"]):
-            raise _unknown(prefix + name, "its shards are scaled")
-        parts = [part for piece in own["pieces"] for part in _parts(piece["shape"], *piece["source"], *piece["dest"])]
+        pieces = [map_piece(one) for one in record["affine_map"]["ranks"][layer.tp_index]["pieces"]]
+        if not all(piece and not piece.is_scaled for piece in pieces):
+            raise _unknown(prefix + name, "its shards are scaled, or recorded in a new way")
+        parts = [part for piece in filter(None, pieces) for part in _parts(*piece[:5])]
         _add(found, prefix + name, parameter, record["original_shape"], parts)
 
 

@@ -8,8 +8,10 @@ import re
 from pathlib import Path
 
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError
-from zeroload.storage import folder as folders
-from zeroload.storage.local import File, SourceError, not_found
+from zeroload.formats import folder as folders
+from zeroload.storage import fs
+from zeroload.storage.base import SourceError
+from zeroload.storage.fs import not_found
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
@@ -51,7 +53,7 @@ def download(name: str, revision: str | None = None) -> Path:
             raise CheckpointNotFoundError(f"The Hub's repository {name} has no safetensors or torch weights.")
         fetch({entry})
         if entry.endswith(folders.INDEX_SUFFIX):
-            fetch(set(folders.read_index(File(folder / entry)).values()))
+            fetch(set(folders.read_index(fs.open(folder / entry)).values()))
     except CheckpointError:
         raise
     except Exception as error:

@@ -1,34 +1,39 @@
-"""The Hugging Face folder layout: which file a reader starts from, and what an index or a config says."""
+"""The Hugging Face folder layout: which file a reader starts from, and the index, configs and tokenizer beside it."""
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import re
 from collections.abc import Collection, Container
-from pathlib import Path, PurePosixPath
 from typing import Any
 
+from zeroload.core.catalog import Location
 from zeroload.core.dtypes import FLOATS
 from zeroload.core.errors import CheckpointError, shorten
-from zeroload.storage.local import File, SourceError
+from zeroload.formats.base import read_json
+from zeroload.formats.table import FORMATS
+from zeroload.storage import fs
+from zeroload.storage.base import File, SourceError, likely_names, stays_inside
+from zeroload.storage.fs import is_file, list_folder
 
 INDEX_SUFFIX = ".index.json"
-WEIGHTS_NAME = {"safetensors": "model.safetensors", "torch": "pytorch_model.bin"}
+WEIGHTS_NAME = {name: one.stem + one.suffixes[0] for name, one in FORMATS.items()}
 # In the order in which transformers looks: the first that exists hides the others.
 ENTRY_POINTS = tuple(name + suffix for name in WEIGHTS_NAME.values() for suffix in ("", INDEX_SUFFIX))
 # PEFT's, in its order. An adapter is never sharded.
-ADAPTER_NAME = {"safetensors": "adapter_model.safetensors", "torch": "adapter_model.bin"}
+ADAPTER_NAME = {name: f"adapter_model{one.suffixes[0]}" for name, one in FORMATS.items()}
 ADAPTER_POINTS = tuple(ADAPTER_NAME.values())
 ALL_POINTS = ENTRY_POINTS + ADAPTER_POINTS
-WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-_SUFFIX_FORMATS = {".safetensors": "safetensors", ".bin": "torch", ".pt": "torch", ".pth": "torch"}
+WEIGHTS_SUFFIXES = (*(suffix for one in FORMATS.values() for suffix in one.suffixes), ".ckpt")
 CONFIG_NAME = "config.json"
 ADAPTER_CONFIG_NAME = "adapter_config.json"
 TRAINER_STATE_NAME = "trainer_state.json"
 STATE_PREFIX = "training-state-"
-DRAFT_PREFIX = ".zeroload-draft-"
 TAG_MARKER = ".zeroload-tag"
-SHARD = re.compile(r"(interim-[0-9a-f]+-)?(model-\d{5,}-of-\d{5,}\.safetensors|pytorch_model-\d{5,}-of-\d{5,}\.bin)")
+_SHARDS = (rf"{re.escape(one.stem)}-\d{{5,}}-of-\d{{5,}}{re.escape(one.suffixes[0])}" for one in FORMATS.values())
+SHARD = re.compile(f"(interim-[0-9a-f]+-)?({'|'.join(_SHARDS)})")
+_STATE = re.compile(STATE_PREFIX + "[0-9a-f]{12}(/.*)?")
 DTYPE_KEYS = ("dtype", "torch_dtype")  # The second, before transformers 4.56.
 # What goes along with a model's weights, as glob patterns.
 SIDE_FILES = (
@@ -49,32 +54,31 @@ SIDE_FILES = (
     "*.tiktoken",
     "chat_template.*",
 )
-# A million names of 64 characters, with their shards.
-_JSON_BYTES = 128 << 20
-# A value takes up to 80 bytes in memory and as few as 3 in the text. A tensor's entry in a header has about 10.
-_JSON_VALUES = 10_000_000
 _ANY_SHARD = re.compile(r"-\d+-of-\d+\.")
 # What transformers' Trainer keeps beside the weights.
 _NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)")
-_CONTROL = re.compile("[\x00-\x1f\ud800-\udfff]")
-
-
-def format_of(destination: Path) -> str | None:
-    """The format of a destination that is one file. Any other is a folder."""
-    return _SUFFIX_FORMATS.get(destination.suffix.lower())
-
-
-def shard_name(format: str, number: int, count: int) -> str:
-    stem, suffix = WEIGHTS_NAME[format].split(".")
-    return f"{stem}-{number:05d}-of-{count:05d}.{suffix}"
+# What a Trainer needs to go on, besides the weights and the optimizer's state.
+_TRAINER_FILES = (
+    TRAINER_STATE_NAME,
+    "data_position.json",
+    "training_args.bin",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state*.pth",
+)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
+likely_names[:] = [
+    (*ALL_POINTS, "latest", "state.json"),
+    (*(name for name in SIDE_FILES if "*" not in name), *_TOKENIZER_FILES, "preprocessor_config.json"),
+]
 
 
 def is_weights_or_state(name: str) -> bool:
     """Whether it is one of the names that a save of a folder gives to its tensors' files and their index."""
-    return name in ALL_POINTS or name.startswith(STATE_PREFIX) or bool(SHARD.fullmatch(name))
+    return name in ALL_POINTS or bool(_STATE.fullmatch(name) or SHARD.fullmatch(name))
 
 
-def entry_point(folder: Path, names: Container[str]) -> str | None:
+def entry_point(folder: Location, names: Container[str]) -> str | None:
     """The file that transformers would start from, in a folder that holds `names`."""
     usual = (name for name in ALL_POINTS if name in names)
     return named_by_config(folder, names) or next(usual, None)
@@ -93,16 +97,20 @@ def only_checkpoint(label: str, names: Collection[str]) -> str | None:
     return found[0] if found else None
 
 
-def named_by_config(folder: Path, names: Container[str]) -> str | None:
+def named_by_config(folder: Location, names: Container[str]) -> str | None:
     """The weights file that the config names, if it does. That one hides every other."""
     name = read_config(folder).get("transformers_weights") if CONFIG_NAME in names else None
     return name if stays_inside(name) else None
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def stated_dtype(config: dict[str, Any]) -> object:
+    return next((config[key] for key in DTYPE_KEYS if config.get(key)), None)
+
+
+def read_config(folder: Location) -> dict[str, Any]:
     """A folder's config, or nothing if it has no usable one: the weights don't depend on it."""
     try:
-        config = read_json(File(folder / CONFIG_NAME), unique=False)
+        config = read_json(fs.open(folder / CONFIG_NAME), unique=False)
     except CheckpointError:
         return {}
     return config if isinstance(config, dict) else {}
@@ -119,25 +127,6 @@ def with_dtype(config: Any, dtype: str | None) -> Any:
             if dtype is None:
                 del result[key]
     return result
-
-
-def read_json(file: File, unique: bool = True) -> Any:
-    if file.size > _JSON_BYTES:
-        raise CheckpointError(f"{file.path} has {file.size:,} bytes, over the limit of {_JSON_BYTES:,} for JSON.")
-    try:
-        return parse_json(file.read(0, file.size), unique)
-    except ValueError as error:
-        raise CheckpointError(f"{file.path} is not valid JSON ({error}). Copy or download it again.") from error
-
-
-def parse_json(text: bytes, unique: bool = True) -> Any:
-    """Parse JSON in any Unicode encoding, in bounded memory. With `unique`, a repeated key is a `ValueError` too."""
-    if len(text) > _JSON_VALUES and sum(map(text.count, (b",", b"[", b"{"))) > _JSON_VALUES:
-        raise ValueError(f"it is over the limit of {_JSON_VALUES:,} values")
-    try:
-        return json.loads(text, object_pairs_hook=_unique if unique else None)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
 
 
 def read_index(file: File) -> dict[str, str]:
@@ -158,16 +147,30 @@ def read_index(file: File) -> dict[str, str]:
     return {name: shard.strip() for name, shard in weight_map.items()}
 
 
-def stays_inside(name: object) -> bool:
-    """Whether a name from a file is a path below its folder. Links are followed later, as the Hub cache needs."""
-    if not isinstance(name, str) or _CONTROL.search(name):
-        return False
-    path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+def side_files(config_dirs: list[Location], dtype: str | None, is_adapter: bool, resumable: bool) -> dict[str, bytes]:
+    """What `convert` carries along from the source's folders, of which later ones win. The config states `dtype`."""
+    paths = {name: home / name for home in config_dirs for name in sorted(list_folder(home)) if is_file(home / name)}
+    # With the other's config, readers would look for the other's weights too.
+    paths.pop(CONFIG_NAME if is_adapter else ADAPTER_CONFIG_NAME, None)
+    patterns, found = list(SIDE_FILES), {}
+    if resumable and TRAINER_STATE_NAME in paths:
+        patterns += _TRAINER_FILES
+    if CONFIG_NAME in paths:
+        config = read_json(fs.open(paths[CONFIG_NAME]), unique=False)
+        if isinstance(config, dict):
+            found[CONFIG_NAME] = _restated(config, dtype)
+            if "auto_map" in config:  # The model's own code, which is copied and never run.
+                patterns.append("*.py")
+    for name, path in paths.items():
+        if name not in found and name != "zero_to_fp32.py" and any(fnmatch.fnmatchcase(name, p) for p in patterns):
+            found[name] = fs.read_bytes(path)
+    return found
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        raise ValueError("a name appears twice")
-    return result
+def _restated(config: dict[str, Any], dtype: str | None) -> bytes:
+    config.pop("transformers_weights", None)  # It names the source's file.
+    if dtype:
+        config = with_dtype(config, dtype)
+        if not any(config.get(key) == dtype for key in DTYPE_KEYS):
+            config["dtype"] = dtype
+    return json.dumps(config, indent=2).encode() + b"\n"

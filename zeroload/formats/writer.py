@@ -1,0 +1,173 @@
+"""Filling in a layout's files, on a disk or in a store, from any number of processes and in any order.
+
+Each file has one owner, who writes what is not tensors. A zip member's header holds its CRC-32, which is linear in its
+parts: shift each part's CRC by the bytes that follow it, and the XOR of all of them is the CRC of the whole.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from zeroload.core.errors import CheckpointError
+from zeroload.formats.layout import Layout
+from zeroload.formats.ownership import Flaw, flaw_in
+from zeroload.storage import fs
+from zeroload.storage.drafts import UNTOUCHED
+
+# Small enough to stay in the CPU's cache between its checksum and its write.
+_CHUNK_BYTES = 1 << 20
+_CRC_POLYNOMIAL = 0xEDB88320
+
+
+class Tally(NamedTuple):
+    """What some writers have written."""
+
+    nbytes: int
+    crcs: int
+    """Their share of each entry's CRC-32, 32 bits for each."""
+    flaws: dict[str, Flaw]
+    """The weights that are not finite, worst first."""
+
+
+class Writer:
+    """One process's writes to the draft that gave `ticket`. Threads may share it."""
+
+    def __init__(self, layout: Layout, ticket: Any, heartbeat: Callable[[], None] = lambda: None) -> None:
+        self.output = fs.writable(layout.folder).output(layout.folder, ticket, heartbeat)
+        self.owned = set(layout.sizes)
+        """The names of its own files. Where there are several writers, set it before the first write."""
+        self._layout, self._files = layout, {file.name: file for file in layout.files}
+        self._lock = threading.Lock()
+        self._lacking = [entry.nbytes for entry in layout.entries]
+        self._crcs = [0] * len(layout.entries)
+        self._nbytes = 0
+        self._flaws: set[tuple[Flaw, str]] = set()
+        self._unframed: dict[str, set[int]] = {}
+        """For each file that it has opened as its owner, the entries whose CRC is still unknown."""
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self.output.close()
+
+    def write(self, index: int, offset: int, data: memoryview) -> None:
+        """Write an entry's elements from `offset` on."""
+        if not data.nbytes:
+            return
+        data, entry, (name, start) = data.cast("B"), self._layout.entries[index], self._layout.places[index]
+        before, after = entry.around(offset, len(data))
+        frame, crc = self._files[name].frame, 0
+        flaw = flaw_in(data, entry.dtype) if index < len(self._layout.weights) else Flaw.NONE
+        for done in range(0, len(data), _CHUNK_BYTES):
+            chunk = data[done : done + _CHUNK_BYTES]
+            if frame.before or frame.closing:
+                crc = zlib.crc32(chunk, crc)
+            with self._lock:
+                self._open(name)
+                self.output.write(name, start + before + done, chunk)
+        crc = shift_crc(crc, after)
+        with self._lock:
+            if flaw is Flaw.NAN or (flaw and not entry.is_buffer):  # A mask holds inf, and so may a best loss.
+                self._flaws.add((flaw, entry.names[0]))
+            self._nbytes += len(data)
+            self._crcs[index] ^= crc
+            self._lacking[index] -= len(data)
+            if not self._lacking[index] and name in self.owned:  # At once, since a store's part waits for it.
+                self._frame(name, [index])
+
+    def tally(self) -> Tally:
+        crcs = int.from_bytes(struct.pack(f"<{len(self._crcs)}I", *self._crcs), "little")
+        return Tally(self._nbytes, crcs, _worst_first(self._flaws))
+
+    def seal(self, tally: Tally) -> dict[str, Any]:
+        """Given the tally of all writers, complete its own files and make all durable. Returns their receipts."""
+        if tally.nbytes != self._layout.nbytes:
+            raise CheckpointError(
+                f"{tally.nbytes:,} bytes were written for {self._layout.destination}, whose tensors have "
+                f"{self._layout.nbytes:,}. This is a bug in zeroload. {UNTOUCHED}"
+            )
+        count = len(self._crcs)
+        self._crcs = list(struct.unpack(f"<{count}I", tally.crcs.to_bytes(4 * count, "little")))
+        for name in sorted(self.owned):
+            self._open(name)
+            if self._unframed[name]:
+                self._frame(name, sorted(self._unframed[name]))
+        return self.output.flush()
+
+    def _open(self, name: str) -> None:
+        if name in self.owned and name not in self._unframed:
+            file = self._files[name]
+            self._unframed[name] = set(file.entries)
+            self.output.write(name, 0, file.frame.opening)
+            self._frame(name, [index for index in file.entries if not self._lacking[index]])
+
+    def _frame(self, name: str, finished: Iterable[int]) -> None:
+        """Write what could not be known until these entries were."""
+        _, entries, frame = self._files[name]
+        for index in finished:
+            self._unframed[name].remove(index)
+            if frame.before:
+                header = frame.before(index - entries.start, self._crcs[index])
+                self.output.write(name, frame.starts[index - entries.start] - len(header), header)
+        if frame.closing and not self._unframed[name]:
+            end = frame.closing(self._crcs[entries.start : entries.stop])
+            self.output.write(name, frame.size - len(end), end)
+
+
+def merged(tallies: Sequence[Tally]) -> Tally:
+    crcs = functools.reduce(int.__xor__, (tally.crcs for tally in tallies))
+    flaws = {(flaw, name) for tally in tallies for name, flaw in tally.flaws.items()}
+    return Tally(sum(tally.nbytes for tally in tallies), crcs, _worst_first(flaws))
+
+
+def _worst_first(found: set[tuple[Flaw, str]]) -> dict[str, Flaw]:
+    worst = {name: flaw for flaw, name in sorted(found)}
+    return dict(sorted(worst.items(), key=lambda one: (-one[1], one[0])))
+
+
+def rounds(layout: Layout, owners: Mapping[int, int], round_bytes: int | None) -> list[list[int]]:
+    """The entries, in groups that take each owner a bounded stretch further through its files."""
+    if round_bytes is None:
+        return [list(range(len(layout.entries)))]
+    stretches: dict[int, list[list[int]]] = {}
+    room: dict[int, int] = {}
+    for file in layout.files:
+        for index in sorted(file.entries, key=lambda index: layout.places[index][1]):
+            owner, nbytes = owners[index], layout.entries[index].nbytes
+            if owner not in room or nbytes > room[owner]:
+                stretches.setdefault(owner, []).append([])
+                room[owner] = round_bytes
+            stretches[owner][-1].append(index)
+            room[owner] -= nbytes
+    return [sorted(index for some in turn for index in some or ()) for turn in zip_longest(*stretches.values())]
+
+
+def shift_crc(crc: int, nbytes: int) -> int:
+    """What a part with this CRC-32 adds to the CRC of a whole in which `nbytes` follow it."""
+    return _multiply(crc, _power(8 * nbytes)) if crc and nbytes else crc
+
+
+def _multiply(left: int, right: int) -> int:
+    """The product of two polynomials modulo CRC-32's. As in a CRC, the top bit is the constant term."""
+    product = 0
+    for bit in range(31, -1, -1):
+        if left >> bit & 1:
+            product ^= right
+        right = right >> 1 ^ (_CRC_POLYNOMIAL if right & 1 else 0)
+    return product
+
+
+@functools.lru_cache(maxsize=4096)
+def _power(exponent: int) -> int:
+    """The polynomial x to this power."""
+    if exponent < 32:
+        return 1 << 31 - exponent
+    return _multiply(_power(exponent // 2), _power(exponent - exponent // 2))
