@@ -14,14 +14,16 @@ import torch
 from lightning.pytorch import strategies
 from lightning.pytorch.trainer.states import TrainerFn
 
-import zeroload
-from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, shorten
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, shorten
 from zeroload.formats import plain, tags
 from zeroload.formats.deepspeed.training import ENGINE_KEYS
 from zeroload.formats.torch import torch_file
 from zeroload.ops.call import collective
 from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.ops.load import load
+from zeroload.ops.open import open as open_checkpoint
 from zeroload.ops.resume import CLIENT_STATE, resume_into
+from zeroload.ops.sources.state import LoadOptions
 from zeroload.ops.training.positional import with_optimizer
 from zeroload.ranks.group import RankGroup
 from zeroload.storage.fs import Files, list_folder
@@ -99,20 +101,20 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         # With strict_loading off, what `exclude_frozen_parameters` left out may be missing, as it may for Lightning.
         lost = [glob.escape(name) for name in self._lost] if self._folder and not strict else None
         if not self._is_fitting or not (self._folder or checkpoint.get("optimizer_states")):
-            zeroload.load(engine, source, strict=strict, exclude=lost, timeout=TIMEOUT_SECONDS)
+            load(engine, source, strict=strict, exclude=lost, timeout=TIMEOUT_SECONDS)
             return
         if not self._folder:
             saved, steps = checkpoint["optimizer_states"][0], checkpoint["global_step"]
-            source = with_optimizer(zeroload.open(source), engine, self._groups, saved, steps)
+            source = with_optimizer(open_checkpoint(source), engine, self._groups, saved, steps)
         # As everywhere in Lightning, the saved settings win. What DeepSpeed kept for it was read by `load_checkpoint`.
         exclude = [*(lost or ()), f"{CLIENT_STATE}*"]
         with collective("resume", engine, None, "auto", None, TIMEOUT_SECONDS, None, strict=strict) as call:
-            resume_into(call, source, strict=strict, exclude=exclude, saved_hyperparameters=True)
+            resume_into(call, source, LoadOptions(strict, exclude=exclude), saved_hyperparameters=True)
 
 
 def _unreadable(folder: Path) -> list[str]:
     """If it can't be opened here, the load will say why, or will find its files on other hosts."""
-    with suppress(CheckpointError), zeroload.open(folder) as opened:
+    with suppress(CheckpointError), open_checkpoint(folder) as opened:
         return list(opened.unreadable)
     return []
 
@@ -136,7 +138,7 @@ def _own_state(folder: Path, weights_only: bool) -> dict[str, Any]:
     finally:
         files.close()
     if lost:
-        raise zeroload.UnsupportedError(
+        raise UnsupportedError(
             f"In {path}, {shorten(lost, '; ')}. If you trust the checkpoint, pass weights_only=False to the strategy."
         )
     return state

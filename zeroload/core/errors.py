@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from zeroload.core.reports import LoadReport
+from typing import Any
 
 # Enough names to show a pattern, few enough to fit a screen.
 _NAMES_SHOWN = 8
@@ -28,10 +25,10 @@ class MismatchError(ZeroloadError):
     """The source's names, shapes or values don't fit the model.
 
     Attributes:
-        report: Lists all the names that don't fit, where the message shows only the first few.
+        report: A `LoadReport`, which lists all the names that don't fit, where the message shows only the first few.
     """
 
-    def __init__(self, message: str, report: LoadReport | None = None) -> None:
+    def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
 

@@ -1,8 +1,9 @@
-"""Replacing an attribute of another library's object for a while."""
+"""Changing what belongs to another library, or to Python, for a while."""
 
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -31,3 +32,15 @@ def wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> AbstractCont
         return wrapper(self, original.__get__(self), *args, **kwargs)
 
     return replaced(owner, name, method)
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Making many objects that all survive sets the collector off again and again, for nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -15,16 +15,14 @@ import torch
 
 from zeroload.core import dtypes
 from zeroload.core.errors import CheckpointError, MismatchError, UnsupportedError
-from zeroload.core.names import Selection
 from zeroload.core.runs import Run
 from zeroload.hf.pretrained import FILES, open_shards, version_of
 from zeroload.models.tensors import Shard
 from zeroload.models.transformers import adapters
-from zeroload.models.transformers.views import IncomingView
 from zeroload.ops.call import collective
 from zeroload.ops.fallback import TIMEOUT_SECONDS
 from zeroload.ops.matching import match
-from zeroload.ops.sources.state import SourceState
+from zeroload.ops.sources.state import LoadOptions, SourceState
 from zeroload.transfer.buffers import Buffer, Piece
 from zeroload.transfer.tensors import Move, Region, Sink
 
@@ -45,10 +43,8 @@ def _from_files(module: Any, engine: Any, files: dict[str, object]) -> None:
             return
         if changed := call.group.union("checking the files", (f for f, old in files.items() if version_of(f) != old)):
             raise CheckpointError(f"{min(changed)} has changed since from_pretrained read it.")
-        unchanged = Selection(exclude=[*map(glob.escape, adapters.changed_base(call.model))] or None)
-        incoming = SourceState(
-            call, [open_shards(call, list(files))], None, unchanged, IncomingView(call.model, call.executor)
-        )
+        unchanged = LoadOptions(exclude=[*map(glob.escape, adapters.changed_base(call.model))] or None)
+        incoming = SourceState(call, [open_shards(call, list(files))], unchanged)
         for batch in incoming.batches():
             moves = []
             for name, source, tensor, run in match(batch.wanted, batch.values, "resize").pairs:

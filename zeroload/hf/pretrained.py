@@ -21,7 +21,6 @@ from transformers.integrations import deepspeed as integration
 
 from zeroload.core.catalog import Catalog
 from zeroload.core.errors import CheckpointError, UnsupportedError
-from zeroload.core.names import Selection
 from zeroload.core.patching import replaced
 from zeroload.core.reports import LoadReport
 from zeroload.formats.folder import read_index
@@ -31,13 +30,12 @@ from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.hooks import StandIn, standing_in
 from zeroload.models.tensors import LiveTensor
 from zeroload.models.transformers import conversions, models
-from zeroload.models.transformers.views import IncomingView
 from zeroload.ops.call import Call, collective
-from zeroload.ops.checking import Checks
 from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back
 from zeroload.ops.load import load_into
+from zeroload.ops.matching import Checks
 from zeroload.ops.sources.opening import open_sources
-from zeroload.ops.sources.state import SourceState
+from zeroload.ops.sources.state import LoadOptions, SourceState
 from zeroload.storage import fs
 from zeroload.transfer.tensors import Tensor
 
@@ -181,9 +179,9 @@ def _load(
             fall_back("from_pretrained", error)
             return original(model, state_dict, checkpoint_files, load_config, **options)
         source = open_shards(call, checkpoint_files if state_dict is None else [state_dict])
-        incoming = SourceState(call, [source], None, Selection(), IncomingView(call.model, call.executor, rules=rules))
+        incoming = SourceState(call, [source], LoadOptions(strict=False, on_mismatch="skip"), rules)
         shapes, report = incoming.shapes(), LoadReport()
-        loaded = load_into(call, incoming, False, "skip", report)
+        loaded = load_into(call, incoming, report)
         for pair in loaded:
             vars(pair.tensor.tensor)[_INITIALIZED] = True
         found = {name for pair in loaded for name in pair.tensor.names}

@@ -22,21 +22,21 @@ from zeroload.transfer.buffers import Piece
 T = TypeVar("T")
 
 
-class _Copy(NamedTuple):
+class _PieceInfo(NamedTuple):
     placement: Placement | None
     """None if it is whole on every rank that has it."""
     dtype: torch.dtype
 
 
-class _Record(NamedTuple):
+class _ShardInfo(NamedTuple):
     """A shard, without its memory."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     numel: int
     parts: tuple[Part, ...] | None
-    weight: _Copy
-    updated: _Copy | None
+    weight: _PieceInfo
+    updated: _PieceInfo | None
     has_master: bool
     requires_grad: bool | None
     """None for a buffer."""
@@ -62,7 +62,7 @@ def join(
     """Collective. `tensors` have this rank's shards, and the result has all."""
     mine = {_record(tensor, shard, is_own(tensor.names[0])): shard for tensor in tensors for shard in tensor.shards}
     found = variants(group, "the model's layout", list(mine))
-    holders: dict[_Record, list[int]] = defaultdict(list)
+    holders: dict[_ShardInfo, list[int]] = defaultdict(list)
     for ranks, records in found:
         for record in records:
             holders[record] += ranks
@@ -72,7 +72,9 @@ def join(
         tensor = torch.empty(0, dtype=dtype, device=where)
         return tensor if requires_grad is None else torch.nn.Parameter(tensor, requires_grad)
 
-    by_names: dict[tuple[str, ...], list[_Record]] = {names: [] for names in _in_order(records for _, records in found)}
+    by_names: dict[tuple[str, ...], list[_ShardInfo]] = {
+        names: [] for names in _in_order(records for _, records in found)
+    }
     for record in holders:
         by_names[record.names].append(record)
     joined = []
@@ -86,13 +88,13 @@ def join(
     return joined
 
 
-def _record(tensor: LiveTensor, shard: Shard, is_own: bool) -> _Record:
-    def copy(piece: Piece) -> _Copy:
-        return _Copy(piece.placement if piece.placement.share else None, piece.memory.dtype)
+def _record(tensor: LiveTensor, shard: Shard, is_own: bool) -> _ShardInfo:
+    def copy(piece: Piece) -> _PieceInfo:
+        return _PieceInfo(piece.placement if piece.placement.share else None, piece.memory.dtype)
 
     requires_grad = shard.tensor.requires_grad if tensor.is_parameter else None
     copies = copy(shard.weight), shard.updated and copy(shard.updated)
-    return _Record(
+    return _ShardInfo(
         tuple(tensor.names),
         tensor.shape,
         shard.numel,
@@ -105,8 +107,8 @@ def _record(tensor: LiveTensor, shard: Shard, is_own: bool) -> _Record:
     )
 
 
-def _shard(record: _Record, ranks: list[int], own: Shard | None, empty: Callable[..., torch.Tensor]) -> Shard:
-    def piece(copy: _Copy, held: Piece | None) -> Piece:
+def _shard(record: _ShardInfo, ranks: list[int], own: Shard | None, empty: Callable[..., torch.Tensor]) -> Shard:
+    def piece(copy: _PieceInfo, held: Piece | None) -> Piece:
         placement = copy.placement or Placement(as_ranks(ranks))
         return held._replace(placement=placement) if held else Piece(placement, Run(0, 0), empty(copy.dtype))
 
@@ -116,7 +118,7 @@ def _shard(record: _Record, ranks: list[int], own: Shard | None, empty: Callable
     return Shard(tensor, record.numel, record.parts, weight, updated, record.has_master)
 
 
-def _in_order(lists: Iterable[list[_Record]]) -> list[tuple[str, ...]]:
+def _in_order(lists: Iterable[list[_ShardInfo]]) -> list[tuple[str, ...]]:
     """Merge the ranks' orders: what a rank adds goes just before the next tensor that all ranks have."""
     order: list[tuple[str, ...]] = []
     for records in lists:
@@ -131,7 +133,7 @@ def _in_order(lists: Iterable[list[_Record]]) -> list[tuple[str, ...]]:
     return order
 
 
-def _check(group: RankGroup, records: list[_Record], holders: dict[_Record, list[int]]) -> None:
+def _check(group: RankGroup, records: list[_ShardInfo], holders: dict[_ShardInfo, list[int]]) -> None:
     first = records[0]
     name, ranks = first.names[0], {rank for record in records for rank in holders[record]}
     problem = None

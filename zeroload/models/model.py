@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroload.core.errors import UnsupportedError, shorten
+from zeroload.core.patching import without_collections
 from zeroload.models import joining
 from zeroload.models.backend import Backend
 from zeroload.models.deepspeed import engines, layouts, optimizers, refusals
@@ -29,6 +30,7 @@ class LiveModel:
     Until `join`, it has only what this rank holds.
     """
 
+    @without_collections()
     def __init__(
         self, model: nn.Module, group: dist.ProcessGroup | None, engine: Any = None, need_masters: bool = True
     ) -> None:
@@ -91,9 +93,9 @@ class LiveModel:
         """Collective. The distinct values of something that follows from what a rank holds."""
         return [one for _, one in joining.variants(group, step, value)] if self.is_split else [value]
 
-    def updated_in(self, buffer: optimizers.Buffer) -> list[tuple[LiveTensor, Piece]]:
-        """The model's tensors among the buffer's, each with its piece of it."""
-        return [(self._of_held[id(one)], piece) for one, piece in buffer.pieces if id(one) in self._of_held]
+    def updated_in(self, flat: optimizers.FlatGroup) -> list[tuple[LiveTensor, Piece]]:
+        """The model's tensors among the flat group's, each with its piece of it."""
+        return [(self._of_held[id(one)], piece) for one, piece in flat.pieces if id(one) in self._of_held]
 
     def held(self, tensors: Iterable[LiveTensor] | None = None) -> Iterator[tuple[LiveTensor, Shard]]:
         """This rank's shards."""

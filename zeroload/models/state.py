@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from zeroload.core import casting, dtypes
-from zeroload.core.catalog import StoredTensor, renamed_modules
+from zeroload.core.catalog import Location, StoredTensor, renamed_modules
 from zeroload.core.errors import UnsupportedError, shorten
-from zeroload.core.names import Rename, Selection, new_names
+from zeroload.core.names import Patterns, Rename, Selection, new_names
 from zeroload.formats import plain
 from zeroload.formats.nested import is_extra_state
 from zeroload.models.hooks import (
@@ -32,6 +32,19 @@ from zeroload.ranks.group import digest
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.memory import as_stored
 from zeroload.transfer.tensors import Derived, Tensor
+
+
+@dataclass
+class StateOptions:
+    """Those that `save`, `state_dict` and `stream` share."""
+
+    dtype: torch.dtype | None = None
+    rename: Rename = None
+    include: Patterns = None
+    exclude: Patterns = None
+    trainable_only: bool = False
+    adapter: str | None = None
+    merge_lora: bool = False
 
 
 @dataclass
@@ -56,14 +69,18 @@ class ModelState:
         self,
         model: LiveModel,
         executor: Executor,
-        dtype: object = None,
-        rename: Rename = None,
-        selection: Selection | None = None,
-        trainable_only: bool = False,
+        options: StateOptions,
+        destination: Location | None = None,
+        resumable: bool = False,
         keep_computed: bool = False,
-        view: OutgoingView | None = None,
     ) -> None:
-        self.dtype = casting.parse_dtype(dtype)
+        """With a `destination`, it has the names and shapes that the model's library would save there."""
+        self.dtype, self.selection = casting.parse_dtype(options.dtype), Selection(options.include, options.exclude)
+        rename, selection = options.rename, self.selection
+        view = OutgoingView(
+            model, executor, options.adapter, options.merge_lora, destination, rename is not None, resumable
+        )
+        self.view = view
         self._executor = executor
         model.join(executor.group)
         self.hooked = hooked_roots(model, has_save_hooks)
@@ -76,16 +93,15 @@ class ModelState:
         )
 
         state = self._state(model, reading, math.inf if keep_computed else KEPT_BYTES)
-        state = view.state(state, self.dtype) if view else state
+        state = view.state(state, self.dtype)
         live = {region.data: tensor for tensor in model.tensors for region in reading(tensor).regions}
-        selection = selection or Selection()
         selected = selection.of(state)
         selection.require_matches([*state, *model.by_name])
-        if trainable_only:
+        if options.trainable_only:
             frozen = {id(reading(t)) for t in model.tensors if t.is_parameter and not t.tensor.requires_grad}
             selected = [name for name in selected if id(state[name]) not in frozen]
         unfiltered, state = state, {name: state[name] for name in selected}
-        state = view.stored(state) if view else state
+        state = view.stored(state)
         names = new_names(state, rename)
         self.names = list(names.values())
         executor.group.agree(names_to_write=f"{len(names)} names, {digest(names)}")

@@ -25,7 +25,7 @@ def is_supported(model: nn.Module, what: str, training: bool = False) -> bool:
         live = LiveModel(model, dist.group.WORLD)
         live.deepspeed.require_masters()
         if training:
-            LiveTraining(live, dist.get_world_size())
+            LiveTraining(live.deepspeed, dist.get_world_size())
     except UnsupportedError as error:
         fall_back(what, error)
         return False

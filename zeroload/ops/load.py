@@ -9,17 +9,16 @@ from torch import nn
 
 from zeroload.core import dtypes
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
-from zeroload.core.names import Patterns, Rename, Selection, suggest_rename
+from zeroload.core.names import Patterns, Rename, suggest_rename
+from zeroload.core.patching import without_collections
 from zeroload.core.reports import Diff, LoadReport
 from zeroload.formats import plain
 from zeroload.models.deepspeed import optimizer_state
-from zeroload.models.transformers.views import IncomingView
 from zeroload.models.unwritten import check_buffers
 from zeroload.ops.call import Call, collective
-from zeroload.ops.checking import Checks, check_batch, match_batch, refuse_damage, refuse_overflow
-from zeroload.ops.matching import OnMismatch, Pair, check_on_mismatch
+from zeroload.ops.matching import Checks, Pair, check_batch, match_batch, refuse_damage, refuse_overflow
 from zeroload.ops.sources.opening import open_sources
-from zeroload.ops.sources.state import Batch, SourceState
+from zeroload.ops.sources.state import Batch, LoadOptions, OnMismatch, SourceState
 from zeroload.ranks.group import digest
 from zeroload.transfer import plan
 from zeroload.transfer.buffers import Buffer, Piece
@@ -80,12 +79,11 @@ def load(
         RankError: The ranks disagree, or some did not call.
         UnsupportedError: zeroload can't be sure of the right result for this model.
     """
-    shared = {"strict": strict, "on_mismatch": on_mismatch, "reset_optimizer": reset_optimizer}
-    with collective("load", model, engine, method, group, timeout, progress, **shared) as call:
-        report, sources = LoadReport(), open_sources(call, source, key, tag)
-        view = IncomingView(call.model, call.executor, adapter)
-        incoming = SourceState(call, sources, rename, Selection(include, exclude), view)
-        load_into(call, incoming, strict, on_mismatch, report, reset_optimizer)
+    options = LoadOptions(strict, rename, include, exclude, on_mismatch, reset_optimizer, adapter)
+    with collective("load", model, engine, method, group, timeout, progress, **options.shared()) as call:
+        report, incoming = LoadReport(), SourceState(call, open_sources(call, source, key, tag), options)
+        call.warn(report, *check_buffers(call.model))
+        load_into(call, incoming, report)
     report.seconds = call.seconds
     return report
 
@@ -116,13 +114,12 @@ def verify(
     Returns:
         The names that differ. It is true if there are none.
     """
+    options = LoadOptions(strict, rename, include, exclude, on_mismatch, reset_optimizer, adapter)
     with collective("verify", model, engine, method, group, timeout, progress, strict=strict) as call:
-        check_on_mismatch(on_mismatch)
-        view = IncomingView(call.model, call.executor, adapter)
-        incoming = SourceState(call, open_sources(call, source, key, tag), rename, Selection(include, exclude), view)
+        incoming = SourceState(call, open_sources(call, source, key, tag), options)
         report, different = LoadReport(), set()
         for batch in incoming.batches():
-            matched = match_batch(incoming, batch, on_mismatch, report)
+            matched = match_batch(incoming, batch, report)
             refuse_damage(incoming, matched, "")
             checks = Checks(call.executor)
             for name, stored, tensor, run in [*matched.pairs, *(twin for _, twin in matched.twins)]:
@@ -135,24 +132,18 @@ def verify(
     return Diff(names_fit and not different, sorted(different), report.missing_keys, report.unexpected_keys)
 
 
-def load_into(
-    call: Call,
-    incoming: SourceState,
-    strict: bool,
-    on_mismatch: OnMismatch,
-    report: LoadReport,
-    reset_optimizer: bool = False,
-) -> list[Pair]:
-    """Match, plan, agree, move and agree. It fills in the report, and returns what was loaded."""
-    check_on_mismatch(on_mismatch)
-    _require_writable(call, report)
-    schemas = optimizer_state.forms_of(call.model.deepspeed.buffers) if reset_optimizer else {}
+def load_into(call: Call, incoming: SourceState, report: LoadReport) -> list[Pair]:
+    """With both ends described: match, plan, agree, move, agree. It fills in the report, and lists what was loaded."""
+    for backend in call.model.backends:
+        backend.require_writable()
+    reset_optimizer = incoming.options.reset_optimizer
+    schemas = optimizer_state.schemas_of(call.model.deepspeed.flat_groups) if reset_optimizer else {}
     report.notes += incoming.notes
     loaded: list[Pair] = []
     overflowed, has_other_state = set[str](), False
     for batch in incoming.batches():
-        matched = match_batch(incoming, batch, on_mismatch, report)
-        check_batch(call, incoming, batch, matched, report, strict, on_mismatch, written=len(loaded))
+        matched = match_batch(incoming, batch, report)
+        check_batch(call, incoming, batch, matched, report, written=len(loaded))
         moves = _moves(call, matched.pairs)
         # The last rendezvous before the first write, so any rank's refusal still leaves every rank's model unchanged.
         call.group.agree(names_to_load=digest([(move.name, move.source.dtype, move.run.length) for move in moves]))
@@ -162,6 +153,7 @@ def load_into(
         loaded += [pair._replace(source=pair.source.outline()) if incoming.hooked else pair for pair in matched.pairs]
     if not (loaded or has_other_state or report.mismatched_keys):
         _refuse_nothing(incoming, report)
+    incoming.view.remember(incoming.selection)
     written = [pair.tensor for pair in loaded]
     for backend in call.model.backends:
         backend.after_write(call.group, written)
@@ -175,18 +167,11 @@ def load_into(
     return loaded
 
 
-def _require_writable(call: Call, report: LoadReport) -> None:
-    for backend in call.model.backends:
-        backend.require_writable()
-    if call.group.verb != "from_pretrained":  # That has just built the model, and with its buffers.
-        call.warn(report, *check_buffers(call.model))
-
-
 def _fill_in(report: LoadReport, call: Call, loaded: list[Pair], hooked: int, reset_optimizer: bool) -> None:
     call.note_exchange("the source model's tensors are on other ranks" if call.executor.has_exchanged else None)
     report.tensors, report.bytes_read = len(loaded), call.executor.bytes_read
     report.method, report.reason = call.method_used(hooked, "every rank has the source")
-    has_optimizer = bool(call.model.deepspeed.buffers)
+    has_optimizer = bool(call.model.deepspeed.flat_groups)
     if rounded := sum(_is_rounded(pair) for pair in loaded if pair.source.dtype != pair.tensor.dtype):
         advice = "" if has_optimizer else " To keep every bit, load after deepspeed.initialize."
         report.notes.append(f"{rounded:,} parameters have no master of full precision and were rounded.{advice}")
@@ -208,6 +193,7 @@ def _refuse_nothing(incoming: SourceState, report: LoadReport) -> None:
         )
 
 
+@without_collections()
 def _moves(call: Call, pairs: list[Pair]) -> list[Move]:
     moves = [Move(name, source, tensor.target(), run) for name, source, tensor, run in pairs]
     call.executor.progress.expect(sum(move.nbytes for move in moves))

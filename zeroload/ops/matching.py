@@ -1,22 +1,31 @@
-"""Which source goes into which live tensor, and everything that stands in the way."""
+"""Which source goes into which live tensor, and all that can be known to be wrong before a byte is written."""
 
 from __future__ import annotations
 
 import fnmatch
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from zeroload.core import dtypes
-from zeroload.core.errors import shorten
-from zeroload.core.names import suggest_rename
-from zeroload.core.runs import Run
-from zeroload.models.tensors import LiveTensor
-from zeroload.transfer.tensors import Tensor
+import torch
 
-OnMismatch = str | Mapping[str, str]
-_POLICIES = ("error", "skip", "resize")
+from zeroload.core import casting, dtypes
+from zeroload.core.catalog import StoredTensor
+from zeroload.core.errors import CheckpointError, MismatchError, UnsupportedError, shorten
+from zeroload.core.names import suggest_rename
+from zeroload.core.patching import without_collections
+from zeroload.core.reports import LoadReport
+from zeroload.core.runs import Placement, Run
+from zeroload.models.tensors import LiveTensor
+from zeroload.models.transformers import models as hf
+from zeroload.ops.call import Call
+from zeroload.ops.sources.state import Batch, OnMismatch, SourceState
+from zeroload.transfer.buffers import Buffer
+from zeroload.transfer.execute import Executor
+from zeroload.transfer.memory import same_values
+from zeroload.transfer.tensors import Derived, Move, Region, Sink, Tensor
+
 _INTEGERS = {"bool", "int8", "uint8", "int16", "int32", "int64"}
 _COMPLEX = {"complex64", "complex128"}
 
@@ -40,12 +49,7 @@ class Match:
     """The mismatches that `on_mismatch` does not forgive, in words."""
 
 
-def check_on_mismatch(on_mismatch: OnMismatch) -> None:
-    for policy in on_mismatch.values() if isinstance(on_mismatch, Mapping) else [on_mismatch]:
-        if policy not in _POLICIES:
-            raise ValueError(f"on_mismatch must be 'error', 'skip', 'resize' or {{glob: one of these}}, not {policy!r}")
-
-
+@without_collections()
 def match(wanted: Mapping[LiveTensor, list[str]], values: Mapping[str, Any], on_mismatch: OnMismatch) -> Match:
     """`wanted` gives the selected names of each tensor. A tie needs a value under just one of them."""
     result = Match()
@@ -123,3 +127,182 @@ def explain(
     elif missing or unexpected:
         lines.append("Map names with rename=, leave some out with exclude=, or pass strict=False to load what fits.")
     return "\n  ".join(lines)
+
+
+class Checks:
+    """Checks that read values, as moves whose targets only look. They run together, in one pass over the sources."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._ranks = executor, executor.group.ranks
+        self._moves: list[Move] = []
+        self._failed: set[str] = set()
+
+    def equal(self, name: str, source: Tensor, run: Run, reference: Tensor) -> None:
+        """That a run of the source equals the reference. The ranks that hold the reference compare."""
+        if any(isinstance(region.data, Derived) for region in reference.regions):
+            reference = Tensor.in_memory(self._executor.whole(name, reference), self._executor.everyone)
+        target = reference.mapped(lambda one: self._comparing(name, one, source.dtype, one.shared_out(self._ranks)))
+        self._moves.append(Move(name, source, target, run))
+
+    def is_held(self, name: str, source: Tensor, run: Run, tensor: LiveTensor) -> None:
+        """That every copy of a live tensor equals a run of the source, rounded. Of a buffer, the first counts."""
+
+        def comparing(held: Region) -> Region:
+            where = held.placement if tensor.is_parameter else Placement.on(held.placement.ranks[0])
+            return self._comparing(name, held, tensor.dtype, where)
+
+        self._moves.append(Move(name, source, tensor.target(lambda shard: [shard.weight]).mapped(comparing), run))
+
+    def survives_cast(self, name: str, source: Tensor, dtype: str) -> None:
+        def is_exact(_: Run, values: torch.Tensor) -> bool:
+            cast, wide = values.to(dtypes.to_torch(dtype)), torch.complex128
+            # A round trip alone would miss a change of sign.
+            return same_values(cast.to(values.dtype), values) and same_values(cast.to(wide), values.to(wide))
+
+        self._look_at(name, source, source.whole, self._sink(name, source.dtype, is_exact))
+
+    def stays_finite(self, name: str, source: Tensor, run: Run, dtype: str) -> None:
+        self._look_at(name, source, run, Sink(dtype, None))
+
+    def failed(self, counted: bool = False) -> set[str]:
+        """Collective. The names whose check failed on any rank."""
+        if not self._moves:
+            return set()
+        overflowed = self._executor.move(self._moves, counted)
+        return overflowed | self._executor.group.union("checking values", self._failed)
+
+    def _look_at(self, name: str, source: Tensor, run: Run, sink: Sink) -> None:
+        self._moves.append(Move(name, source, Tensor.of(source.shape, sink, source.shared_out(self._ranks)), run))
+
+    def _comparing(self, name: str, reference: Region, dtype: str, where: Placement) -> Region:
+        def is_equal(run: Run, values: torch.Tensor) -> bool:
+            if isinstance(data := reference.data, Buffer):
+                return same_values(values, data.pieces[0].read(run).cpu().to(values.dtype))
+            assert isinstance(data, StoredTensor)
+            return same_values(
+                values, torch.frombuffer(data.bytes_of(*run), dtype=dtypes.to_torch(data.dtype)).to(values.dtype)
+            )
+
+        return reference._replace(data=self._sink(name, dtype, is_equal), placement=where)
+
+    def _sink(self, name: str, dtype: str, is_right: Callable[[Run, torch.Tensor], bool]) -> Sink:
+        def look(run: Run, data: memoryview) -> None:
+            if not is_right(run, torch.frombuffer(data, dtype=dtypes.to_torch(dtype))):
+                self._failed.add(name)
+
+        return Sink(dtype, look)
+
+
+def match_batch(incoming: SourceState, batch: Batch, report: LoadReport) -> Match:
+    """Match one batch, and add its names to the report."""
+    module = incoming.view.base
+    matched = match(batch.wanted, batch.values, incoming.options.on_mismatch)
+    matched.missing += batch.missing
+    optional = incoming.optional | hf.may_be_missing(module, matched.missing)
+    if kept := [name for name in matched.missing if name in optional and name not in batch.new_buffers]:
+        report.notes.append(f"The model allows these to be missing, and they keep their values: {shorten(kept)}")
+    ignored = hf.may_be_unexpected(module, list(batch.unexpected))
+    report.missing_keys += [name for name in matched.missing if name not in optional]
+    report.unexpected_keys += [name for name in batch.unexpected if name not in ignored]
+    report.mismatched_keys += matched.mismatched
+    return matched
+
+
+def check_batch(
+    call: Call, incoming: SourceState, batch: Batch, matched: Match, report: LoadReport, written: int
+) -> None:
+    """Raise for anything that would make this batch's load wrong. It reads only ties and casts that may lose values."""
+    state = f"Load hooks have already written {written:,} tensors." if written else "The model is unchanged."
+    refuse_damage(incoming, matched, f" {state}")
+    _refuse_dropped_scales(incoming, batch, matched.pairs, state)
+
+    checks, problems = Checks(call.executor), {}
+    for first, twin in matched.twins:
+        problems[twin.name] = (
+            f"{first.name} and {twin.name} are one tensor in the model but differ in the source: "
+            "untie them in the model, or exclude one"
+        )
+        if first.source.shape != twin.source.shape:
+            matched.problems[twin.name] = problems[twin.name]
+        else:
+            checks.equal(twin.name, twin.source, twin.run, first.source)
+    for pair in filter(needs_exact_cast, matched.pairs):
+        problems[pair.name] = (
+            f"{pair.name} is {pair.source.dtype} with values that the model's {pair.tensor.dtype} can't hold"
+        )
+        checks.survives_cast(pair.name, pair.source, pair.tensor.dtype)
+    for pair in filter(_is_likely_to_overflow, matched.pairs):
+        problems[pair.name] = (
+            f"{pair.name} has finite values that are too large for the model's {pair.tensor.dtype}: "
+            "give the model a type with a wider range"
+        )
+        checks.stays_finite(pair.name, pair.source, pair.run, pair.tensor.dtype)
+    for name in sorted(checks.failed()):
+        matched.problems[name] = problems[name]
+        report.mismatched_keys.append(name)
+
+    missing, unexpected = {}, {}
+    if incoming.options.strict:
+        tensors = call.model.by_name
+        missing = {name: list(tensors[name].shape) if name in tensors else None for name in report.missing_keys}
+        values = {name: batch.unexpected.get(name) for name in report.unexpected_keys}
+        unexpected = {name: list(value.shape) if isinstance(value, Tensor) else None for name, value in values.items()}
+    if matched.problems or missing or unexpected:
+        details = explain(
+            matched.problems.values(), missing, unexpected, resizing=incoming.options.on_mismatch == "resize"
+        )
+        lines = [f"The weights in {incoming.label} don't fit the model. {state}", details, *report.notes]
+        raise MismatchError("\n  ".join(lines), report)
+
+
+def _is_likely_to_overflow(pair: Pair) -> bool:
+    """bfloat16 has nearly all of float32's range. Only masks go beyond it, so weights aren't read twice for that."""
+    cast = pair.source.dtype, pair.tensor.dtype
+    return casting.may_overflow(*cast) and not (cast == ("float32", "bfloat16") and pair.tensor.is_parameter)
+
+
+def refuse_overflow(overflowed: set[str], report: LoadReport) -> None:
+    """After moves into the model or its optimizer, raise if a cast has turned a finite value into inf."""
+    if names := sorted(overflowed):
+        report.mismatched_keys += names
+        raise MismatchError(
+            f"Finite values were too large for the type that they went into, and are now inf, in: {shorten(names)}. "
+            "The model has been changed, and is not fit for use until it is loaded again. Give it a type with a wider "
+            "range, or load another checkpoint.",
+            report,
+        )
+
+
+def _refuse_dropped_scales(incoming: SourceState, batch: Batch, pairs: list[Pair], state: str) -> None:
+    """By the sources' own names, since renames, filters and conversions can part a weight from its scales."""
+    stored = [(name, tensor) for source in incoming.sources for name, tensor in source.tensors.items()]
+    quantized = {
+        data: name for name, tensor in stored if tensor.dtype in casting.QUANTIZED for data in tensor.origins()
+    }
+    if not quantized:
+        return
+    taken = [(quantized[one], one, pair) for pair in pairs for one in pair.source.origins() if one in quantized]
+    taken.sort(key=lambda one: one[0])  # So that every rank says the same.
+    names = [name for source in incoming.sources for name in source.names]
+    casting.refuse_scaled_float8(((name, one.dtype, pair.tensor.dtype) for name, one, pair in taken), names)
+    left = {one for value in batch.unexpected.values() if isinstance(value, Tensor) for one in value.origins()}
+    scales = casting.own_scales(name for name, tensor in stored if not left.isdisjoint(tensor.origins()))
+    if lost := [scale for name, _, _ in taken for scale in scales.get(name, ())]:
+        raise UnsupportedError(
+            f"The model would get quantized weights of {incoming.label}, but has no place for their scales: "
+            f"{shorten(lost)}. {state} Map the scales with rename=, or dequantize the checkpoint first."
+        )
+
+
+def refuse_damage(incoming: SourceState, matched: Match, state: str) -> None:
+    if matched.hollow:
+        raise CheckpointError(
+            f"{incoming.label} is hollow: {len(matched.hollow):,} tensors were saved without their data, as a ZeRO-3 "
+            f"model's state_dict() gives them: {shorten(matched.hollow)}.{state} Save again with zeroload.save, "
+            "pass the model itself as the source, or leave these out with exclude=."
+        )
+    if lost := [f"{name} ({incoming.unreadable[name]})" for name in matched.missing if name in incoming.unreadable]:
+        raise CheckpointError(
+            f"{incoming.label} can't give {len(lost):,} of the model's names: {shorten(lost, '; ')}.{state} "
+            "Leave them out with exclude=, or take them from another source: [base, this one]."
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,11 @@ from zeroload.core.training import Record, Training
 from zeroload.formats import plain
 from zeroload.models.deepspeed.training import LiveTraining
 from zeroload.models.transformers import models as hf
-from zeroload.models.transformers.views import IncomingView
+from zeroload.models.unwritten import check_buffers
 from zeroload.ops.call import Call, collective
 from zeroload.ops.load import load_into
-from zeroload.ops.matching import OnMismatch
 from zeroload.ops.sources.opening import open_sources
+from zeroload.ops.sources.state import LoadOptions, OnMismatch
 from zeroload.ops.training import optimizer, rank_state
 from zeroload.ops.training.bases import StateOnBase
 from zeroload.ops.training.optimizer import USE_LOAD, Cohorts
@@ -74,11 +75,11 @@ def resume(
         MismatchError: It doesn't fit the model, or was trained on other frozen weights.
         UnsupportedError: The run would not be the same one, as with another kind of optimizer.
     """
-    shared = {"missing_ok": missing_ok, "strict": strict, "on_mismatch": on_mismatch, "reset": reset_optimizer}
-    with collective("resume", engine, None, method, group, timeout, progress, **shared) as call:
-        report = resume_into(
-            call, source, missing_ok, strict, rename, include, exclude, on_mismatch, reset_optimizer, tag, adapter
-        )
+    options = LoadOptions(strict, rename, include, exclude, on_mismatch, reset_optimizer, adapter)
+    with collective(
+        "resume", engine, None, method, group, timeout, progress, missing_ok=missing_ok, **options.shared()
+    ) as call:
+        report = resume_into(call, source, options, tag, missing_ok)
     if report is None:
         return None
     report.seconds = call.seconds
@@ -92,27 +93,21 @@ def resume(
 def resume_into(
     call: Call,
     source: Any,
-    missing_ok: bool = False,
-    strict: bool = True,
-    rename: Rename = None,
-    include: Patterns = None,
-    exclude: Patterns = None,
-    on_mismatch: OnMismatch = "error",
-    reset_optimizer: bool = False,
+    options: LoadOptions,
     tag: str | None = None,
-    adapter: str | None = None,
+    missing_ok: bool = False,
     saved_hyperparameters: bool = False,
 ) -> ResumeReport | None:
     """With `saved_hyperparameters`, the optimizer's come from the checkpoint and not from the running job."""
-    live = LiveTraining(call.model, call.group.size)
+    live = LiveTraining(call.model.deepspeed, call.group.size)
     sources = _open(call, source, tag, missing_ok)
     if sources is None:
         return None
-    training, label = _by_model_names(call, sources[-1], rename), sources[-1].label
+    training, label = _by_model_names(call, sources[-1], options.rename), sources[-1].label
     record, cohorts = training.record, optimizer.by_name(training.record)
-    exclude, unwanted = _split_exclude(exclude)
+    exclude, unwanted = _split_exclude(options.exclude)
     _require_client_state(record, unwanted, label)
-    if not reset_optimizer:
+    if not options.reset_optimizer:
         optimizer.check(call, live, training, cohorts, label)
     pairs = _group_pairs(call, live, record, cohorts)
     saved_groups = [
@@ -120,15 +115,15 @@ def resume_into(
     ]
     restore_progress = live.prepare_restore(record, saved_groups)
 
-    report, selection = ResumeReport(global_steps=record.global_steps), Selection(include, exclude)
-    view = IncomingView(call.model, call.executor, adapter)
-    incoming = StateOnBase(call, sources, rename, selection, view, training, on_mismatch, report)
-    loaded = load_into(call, incoming, strict, on_mismatch, report)
-    optimizer.restore(call, live, training, cohorts, [] if reset_optimizer else loaded, report)
+    report = ResumeReport(global_steps=record.global_steps)
+    incoming = StateOnBase(call, sources, replace(options, exclude=exclude, reset_optimizer=False), training, report)
+    call.warn(report, *check_buffers(call.model))
+    loaded = load_into(call, incoming, report)
+    optimizer.restore(call, live, training, cohorts, [] if options.reset_optimizer else loaded, report)
     report.notes += restore_progress()
     if saved_hyperparameters:
         live.take_hyperparameters(saved_groups)
-    rank_state.restore(call, live.engine.device, training, selection, {pair.tensor for pair in loaded}, report)
+    rank_state.restore(call, live.engine.device, training, incoming.selection, {pair.tensor for pair in loaded}, report)
 
     report.changed = _changed(live, record, pairs)
     wanted = Selection(exclude=unwanted)
@@ -193,9 +188,9 @@ def _by_model_names(call: Call, run: Catalog[Tensor], rename: Rename) -> Trainin
 def _group_pairs(call: Call, live: LiveTraining, record: Record, cohorts: Cohorts) -> list[tuple[int, int]]:
     """Each group of the running optimizer, with each saved group that some of its parameters were in."""
     pairs = {
-        (buffer.group, cohorts[name][0].group)
-        for buffer in live.forms
-        for tensor, _ in call.model.updated_in(buffer)
+        (flat.group, cohorts[name][0].group)
+        for flat in live.schemas
+        for tensor, _ in call.model.updated_in(flat)
         for name in tensor.names
         if name in cohorts and cohorts[name][0].group < len(record.groups)
     }

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from zeroload.core.names import Patterns, Rename, Selection
+from zeroload.core.names import Patterns, Rename
 from zeroload.core.progress import Progress
 from zeroload.core.reports import SaveReport
 from zeroload.formats import layout as layouts
 from zeroload.formats.destination import Destination
-from zeroload.models.state import ModelState
+from zeroload.models.state import ModelState, StateOptions
 from zeroload.models.transformers import adapters, models
-from zeroload.models.transformers.views import OutgoingView
 from zeroload.ops.call import Call, collective
 from zeroload.ops.drafting import Prepared, write_and_publish
 from zeroload.ops.snapshot import take_snapshot
@@ -31,20 +30,11 @@ from zeroload.ranks import background
 from zeroload.transfer.execute import Executor
 
 
-@dataclass
-class _Options:
-    """Those of `save` that other collective calls don't have."""
-
+@dataclass(kw_only=True)
+class _Options(StateOptions):
     destination: str | os.PathLike[str]
-    dtype: torch.dtype | None = None
     format: str | None = None
     max_shard_size: int | str = "5GB"
-    rename: Rename = None
-    include: Patterns = None
-    exclude: Patterns = None
-    trainable_only: bool = False
-    adapter: str | None = None
-    merge_lora: bool = False
     resumable: bool = False
     client_state: Mapping[Any, Any] | None = None
     tag: str | None = None
@@ -148,7 +138,7 @@ def save_async(
     """
     if unknown := sorted(save_options.keys() - _OPTION_NAMES):
         raise TypeError(f"save_async() got an unexpected keyword argument {unknown[0]!r}")
-    options = _Options(destination, **save_options)
+    options = _Options(destination=destination, **save_options)
     with collective("save_async", model, engine, method, group, timeout, progress, **options.shared()) as call:
         if str(destination).strip() and "://" not in str(destination):  # The working directory may change meanwhile.
             options.destination = Path(destination).expanduser().absolute()
@@ -171,19 +161,12 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
     It also returns how many modules have hooks.
     """
     background.wait_for_pending_save()  # Saves land in the order of their calls.
-    group, model, rename = call.group, call.model, options.rename
+    group, model = call.group, call.model
     destination = Destination(options.destination, options.tag, options.keep, options.overwrite)
     destination.dispensable = partial(models.dispensable, adapters.base_of(model.module))
     if options.client_state is not None and not options.resumable:
         raise ValueError("client_state is part of a resumable save: add resumable=True.")
-    selection = Selection(options.include, options.exclude)
-    to_file = destination.path, rename is not None, options.resumable
-    view = OutgoingView(model, call.executor, options.adapter, options.merge_lora, *to_file)
-
-    def state_in(dtype: torch.dtype | None) -> ModelState:
-        return ModelState(model, call.executor, dtype, rename, selection, options.trainable_only, view=view)
-
-    state = state_in(options.dtype)
+    state = ModelState(model, call.executor, options, destination.path, options.resumable)
     state.require_plain()
     tensors = [one.source for one in state.tensors]
     entries = [layouts.Entry(tuple(one.names), one.source.shape, one.dtype, one.is_buffer) for one in state.tensors]
@@ -191,16 +174,17 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
         raise ValueError("There is nothing to save: the model has no tensors, or the options leave none.")
     training = None
     if options.resumable:
-        training = training_state(call, state.tensors, state_in(torch.float32), rename, selection, options.client_state)
+        exact = ModelState(model, call.executor, replace(options, dtype=torch.float32), destination.path, True)
+        training = training_state(call, state.tensors, exact, options.rename, options.client_state)
         tensors += [tensor for *_, tensor in training.distinct()]
     identity = group.share("naming the save", destination.new_identity() if group.rank == 0 else None)
-    extras, is_adapter = layouts.Extras(state.extra_state, state.versions), bool(view.adapter)
+    extras, is_adapter = layouts.Extras(state.extra_state, state.versions), bool(state.view.adapter)
     layout = layouts.plan(
         destination.path, entries, extras, options.format, options.max_shard_size, identity, training, is_adapter
     )
     side_files = {}
     if group.rank == 0:
-        side_files = view.side_files(layouts.main_dtype(entries)) if layout.is_folder else {}
+        side_files = state.view.side_files(layouts.main_dtype(entries)) if layout.is_folder else {}
         with group.working():
             destination.check(layout, side_files)
     return Prepared(tensors, layout, side_files, destination), len(state.hooked)

@@ -10,11 +10,10 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroload.core import casting, dtypes
-from zeroload.core.names import Patterns, Rename, Selection
+from zeroload.core.names import Patterns, Rename
 from zeroload.core.runs import Placement, batches
 from zeroload.formats import plain
-from zeroload.models.state import Exported, ModelState
-from zeroload.models.transformers.views import OutgoingView
+from zeroload.models.state import Exported, ModelState, StateOptions
 from zeroload.ops.call import Call, collective
 from zeroload.transfer import plan
 from zeroload.transfer.memory import as_tensor
@@ -48,10 +47,11 @@ def state_dict(
     Returns:
         The state dict, or `{}` on the ranks that get none.
     """
+    options = StateOptions(dtype, rename, include, exclude, trainable_only, adapter, merge_lora)
     with collective("state_dict", model, engine, method, group, timeout, progress, dtype=dtype, rank=rank) as call:
         if rank is not None and (isinstance(rank, bool) or rank not in call.group.ranks):
             raise ValueError(f"rank must be None or from 0 to {call.group.size - 1}, not {rank!r}")
-        state = _described(call, dtype, rename, Selection(include, exclude), trainable_only, adapter, merge_lora)
+        state = _described(call, options)
         where = call.executor.everyone if rank is None else Placement.on(rank)
         tensors = dict(_whole(call, state, state.tensors, where, on_cpu=True))
     if call.group.rank not in where.ranks:
@@ -84,8 +84,9 @@ def stream(
     The arguments are those of [`save`][zeroload.save].
     With `merge_lora`, a PEFT model gives its base model's names and weights, with the adapter added to them.
     """
+    options = StateOptions(dtype, rename, include, exclude, trainable_only, adapter, merge_lora)
     with collective("stream", model, engine, method, group, timeout, progress, dtype=dtype) as call:
-        state = _described(call, dtype, rename, Selection(include, exclude), trainable_only, adapter, merge_lora)
+        state = _described(call, options)
         for batch in batches(state.tensors, lambda tensor: tensor.nbytes, plan.BATCH_BYTES):
             call.executor.synchronize()
             for named in _whole(call, state, batch, call.executor.everyone, on_cpu=False):
@@ -93,20 +94,11 @@ def stream(
                 call.group.heartbeat()
 
 
-def _described(
-    call: Call,
-    dtype: torch.dtype | None,
-    rename: Rename,
-    selection: Selection,
-    trainable_only: bool,
-    adapter: str | None,
-    merge_lora: bool,
-) -> ModelState:
-    if adapter is not None and not merge_lora:
+def _described(call: Call, options: StateOptions) -> ModelState:
+    if options.adapter is not None and not options.merge_lora:
         raise ValueError("adapter= picks the adapter for merge_lora=True. Without it, include= picks tensors by name.")
-    call.group.agree(adapter=adapter, merge_lora=merge_lora)
-    view = OutgoingView(call.model, call.executor, adapter, merge_lora)
-    state = ModelState(call.model, call.executor, dtype, rename, selection, trainable_only, view=view)
+    call.group.agree(adapter=options.adapter, merge_lora=options.merge_lora)
+    state = ModelState(call.model, call.executor, options)
     call.executor.progress.expect(sum(tensor.source.nbytes for tensor in state.tensors))
     return state
 

@@ -28,7 +28,6 @@ from torch._C._distributed_c10d import PrefixStore
 from zeroload.core.errors import RankError, ZeroloadError
 from zeroload.ranks.group import RankGroup
 from zeroload.ranks.rendezvous import Mailbox, store_of
-from zeroload.storage.urls import shown
 
 T = TypeVar("T")
 
@@ -165,8 +164,8 @@ def wait_for_pending_save(place: str | os.PathLike[str] | None = None) -> None:
 
 
 def _real(place: str | os.PathLike[str]) -> str:
-    text = shown(place)
-    return (text if "://" in text else os.path.realpath(os.path.expanduser(text))).rstrip("/") + "/"
+    text = os.fspath(place)
+    return (text.partition("?")[0] if "://" in text else os.path.realpath(os.path.expanduser(text))).rstrip("/") + "/"
 
 
 def _overlap(first: str, second: str) -> bool:

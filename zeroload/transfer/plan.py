@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from zeroload.core.dtypes import ITEMSIZE
+from zeroload.core.patching import without_collections
 from zeroload.core.runs import Placement, Run, Strided, batches
 from zeroload.transfer.tensors import Data, Derived, Move, Region
 
@@ -94,6 +95,7 @@ class _End(NamedTuple):
     itemsize: int
 
 
+@without_collections()
 def plan(moves: Iterable[Move], rank: int, world: int) -> tuple[Schedule, dict[int, Data]]:
     """This rank's schedule, and the data that its slots stand for. All ranks get the same steps, but for `local`."""
     planner = _Planner(rank, range(world))

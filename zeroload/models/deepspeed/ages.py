@@ -16,19 +16,19 @@ import torch
 
 from zeroload.core.runs import Run
 from zeroload.core.training import AGES_KEY
-from zeroload.models.deepspeed.optimizers import Buffer
+from zeroload.models.deepspeed.optimizers import FlatGroup
 
 _ATTRIBUTE = "_zeroload_ages"
 
 
 class Stretch(NamedTuple):
-    """Elements of a parameter that don't go by their buffer's scalars."""
+    """Elements of a parameter that don't go by their flat group's scalars."""
 
     name: str
     start: int
     """The first of them, in the whole parameter."""
     run: Run
-    """Where this rank has any of them in the buffer."""
+    """Where this rank has any of them in the flat group."""
 
 
 @dataclass
@@ -38,22 +38,22 @@ class Age:
     """As the optimizer keeps them. None until it has made them, at its first step."""
 
 
-def of(buffer: Buffer) -> list[Age] | None:
-    """None unless the buffer steps apart from the rest of its group."""
-    hooks = vars(buffer.optimizer).get(_ATTRIBUTE)
-    return hooks.ages.get(buffer.memory) if hooks else None
+def of(flat: FlatGroup) -> list[Age] | None:
+    """None unless the flat group steps apart from the rest of its parameter group."""
+    hooks = vars(flat.optimizer).get(_ATTRIBUTE)
+    return hooks.ages.get(flat.memory) if hooks else None
 
 
-def keep_apart(buffer: Buffer, moments: Collection[str], ages: list[Age]) -> None:
-    if _ATTRIBUTE not in vars(buffer.optimizer):
-        vars(buffer.optimizer)[_ATTRIBUTE] = _Hooks(buffer.optimizer)
-    hooks = vars(buffer.optimizer)[_ATTRIBUTE]
-    hooks.ages[buffer.memory], hooks.moments[buffer.memory] = ages, set(moments)
+def keep_apart(flat: FlatGroup, moments: Collection[str], ages: list[Age]) -> None:
+    if _ATTRIBUTE not in vars(flat.optimizer):
+        vars(flat.optimizer)[_ATTRIBUTE] = _Hooks(flat.optimizer)
+    hooks = vars(flat.optimizer)[_ATTRIBUTE]
+    hooks.ages[flat.memory], hooks.moments[flat.memory] = ages, set(moments)
 
 
-def forget(buffer: Buffer) -> None:
-    if of(buffer) is not None:
-        del vars(buffer.optimizer)[_ATTRIBUTE].ages[buffer.memory]
+def forget(flat: FlatGroup) -> None:
+    if of(flat) is not None:
+        del vars(flat.optimizer)[_ATTRIBUTE].ages[flat.memory]
 
 
 def numbers(scalars: dict[str, Any] | None) -> dict[str, int | float]:
@@ -68,7 +68,7 @@ def gaps(runs: Iterable[Run], numel: int) -> list[Run]:
 
 
 class _Views(NamedTuple):
-    """Those of one age in one buffer, during a step. `age` is None for the buffer's own."""
+    """Those of one age in one flat group, during a step. `age` is None for the flat group's own."""
 
     memory: torch.Tensor
     age: Age | None
@@ -143,7 +143,7 @@ class _Hooks:
         state[AGES_KEY] = [(one.name, one.start, numbers(age.scalars)) for age in ages for one in age.stretches]
 
     def _load(self, _: Any, state: dict[str, Any]) -> None:
-        """`load_checkpoint` replaces the buffers' scalars, and these must go with them."""
+        """`load_checkpoint` replaces the flat groups' scalars, and these must go with them."""
         saved = {(name, start): scalars for name, start, scalars in state.get(AGES_KEY, ())}
         for memory, ages in self.ages.items():
             self.ages[memory] = [age for age in ages if age.stretches[0][:2] in saved]

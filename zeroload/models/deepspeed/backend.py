@@ -34,7 +34,7 @@ class DeepSpeed(Backend):
         group: dist.ProcessGroup | None,
     ) -> None:
         """`held` are the module's tensors, and `around` the engines that the user has passed."""
-        self.groups, self._unsplit = partitions.Groups(group), unsplit
+        self.module, self.groups, self._unsplit = module, partitions.Groups(group), unsplit
         super().__init__(self.groups.ranks)
         modules = list(unsplit.modules.values())
         self._parameters: list[torch.Tensor] = [tensor for _, tensor in held if isinstance(tensor, nn.Parameter)]
@@ -47,14 +47,14 @@ class DeepSpeed(Backend):
         refusals.refuse_unsupported([*modules, *outer], held, self.engines + self._optimizers, unsplit)
         self.unreachable: UnsupportedError | None = None
         """Why there may be copies of the weights that we can't find. What forward sees can still be read."""
-        self.buffers: list[optimizers.Buffer] = []
+        self.flat_groups: list[optimizers.FlatGroup] = []
         for optimizer in self._optimizers:
             partitions.repoint_offloaded(optimizer)
             self.unreachable = self.unreachable or optimizers.unknown(optimizer)
-            buffers = [] if self.unreachable else optimizers.buffers(optimizer, self.groups)
-            refusals.check_layout(optimizer, buffers)
-            self.buffers += buffers
-        self._updated = {id(parameter): piece for buffer in self.buffers for parameter, piece in buffer.pieces}
+            flats = [] if self.unreachable else optimizers.flat_groups(optimizer, self.groups)
+            refusals.check_layout(optimizer, flats)
+            self.flat_groups += flats
+        self._updated = {id(parameter): piece for flat in self.flat_groups for parameter, piece in flat.pieces}
 
     def describe(self, name: str, held: torch.Tensor) -> Described | None:
         updated, split = self._updated.get(id(held)), self._unsplit.splits.get(id(held))
@@ -114,7 +114,7 @@ class DeepSpeed(Backend):
         for optimizer in self._optimizers:
             if hasattr(optimizer, "_hp_optimizer_states_linked"):
                 optimizer._hp_optimizer_states_linked = False
-                has_state = all(buffer.optimizer.state.get(buffer.memory) for buffer in self.buffers)
+                has_state = all(flat.optimizer.state.get(flat.memory) for flat in self.flat_groups)
                 if has_state and not getattr(optimizer, "offloaded_states", None):
                     optimizer._lazy_init_hp_params_optimizer_state()
 

@@ -20,7 +20,7 @@ from zeroload.core.runs import Run
 from zeroload.core.training import ADAM, Scalars, simple_values
 from zeroload.models.deepspeed import ages, nvme
 from zeroload.models.deepspeed.ages import Age, Stretch
-from zeroload.models.deepspeed.optimizers import Buffer
+from zeroload.models.deepspeed.optimizers import FlatGroup
 from zeroload.models.deepspeed.partitions import is_partitioned
 
 _FUSED_ADAM = "deepspeed.ops.adam.fused_adam"
@@ -51,7 +51,7 @@ class StateSchema:
 
 
 class State(NamedTuple):
-    """A buffer's. All are empty before its first step."""
+    """A flat group's. All are empty before its first step."""
 
     moments: dict[str, torch.Tensor]
     scalars: Scalars
@@ -59,16 +59,16 @@ class State(NamedTuple):
     """The elements that have other scalars, or none yet."""
 
 
-def forms_of(buffers: Iterable[Buffer]) -> dict[Buffer, StateSchema]:
+def schemas_of(flats: Iterable[FlatGroup]) -> dict[FlatGroup, StateSchema]:
     known: dict[object, StateSchema] = {}
-    forms = {}
-    for buffer in buffers:
-        memory = buffer.memory
-        key = (id(buffer.optimizer), buffer.group, bool(buffer.swapped), memory.device, memory.dtype, memory.dim() > 1)
+    schemas = {}
+    for flat in flats:
+        memory = flat.memory
+        key = (id(flat.optimizer), flat.group, bool(flat.swapped), memory.device, memory.dtype, memory.dim() > 1)
         if key not in known:
-            known[key] = _form(buffer)
-        forms[buffer] = known[key]
-    return forms
+            known[key] = _form(flat)
+        schemas[flat] = known[key]
+    return schemas
 
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
@@ -78,141 +78,143 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return simple_values({key: number(value) for key, value in group.items()}, _IMPLEMENTATION)
 
 
-def read(forms: Mapping[Buffer, StateSchema]) -> dict[Buffer, State]:
-    states = {buffer: _read(buffer, form) for buffer, form in forms.items()}
-    for buffers in _counted_together(forms):
-        stepped = [states[buffer].scalars for buffer in buffers if states[buffer].scalars and ages.of(buffer) is None]
+def read(schemas: Mapping[FlatGroup, StateSchema]) -> dict[FlatGroup, State]:
+    states = {flat: _read(flat, schema) for flat, schema in schemas.items()}
+    for flats in _counted_together(schemas):
+        stepped = [states[flat].scalars for flat in flats if states[flat].scalars and ages.of(flat) is None]
         step = max((scalars["step"] for scalars in stepped), default=0)
         for scalars in stepped:
             scalars["step"] = step
     return states
 
 
-def _read(buffer: Buffer, form: StateSchema) -> State:
+def _read(flat: FlatGroup, schema: StateSchema) -> State:
     moments, scalars = {}, {}
-    for key, value in buffer.optimizer.state.get(buffer.memory, {}).items():
-        if key in form.moments and isinstance(value, torch.Tensor) and value.shape == buffer.memory.shape:
+    for key, value in flat.optimizer.state.get(flat.memory, {}).items():
+        if key in schema.moments and isinstance(value, torch.Tensor) and value.shape == flat.memory.shape:
             moments[key] = value
-        elif key in form.scalars:
+        elif key in schema.scalars:
             scalars[key] = value
         elif value is not None and not str(key).endswith(_OFFLOADED):
-            raise _other_state(buffer.optimizer, f"keeps {key!r}")
-    by_age = ((age, ages.numbers(age.scalars) or None) for age in ages.of(buffer) or ())
+            raise _other_state(flat.optimizer, f"keeps {key!r}")
+    by_age = ((age, ages.numbers(age.scalars) or None) for age in ages.of(flat) or ())
     return State(moments, ages.numbers(scalars), [(one, numbers) for age, numbers in by_age for one in age.stretches])
 
 
-def _counted_together(buffers: Iterable[Buffer]) -> list[list[Buffer]]:
+def _counted_together(flats: Iterable[FlatGroup]) -> list[list[FlatGroup]]:
     """FusedAdam steps all the tensors of a group by the count of the last, and advances only that."""
     groups = defaultdict(list)
-    for buffer in buffers:
-        is_fused = any(kind.__module__ == _FUSED_ADAM for kind in type(buffer.optimizer).__mro__)
-        if is_fused and len(buffer.optimizer.param_groups[buffer.group]["params"]) > 1:
-            groups[id(buffer.optimizer), buffer.group].append(buffer)
+    for flat in flats:
+        is_fused = any(kind.__module__ == _FUSED_ADAM for kind in type(flat.optimizer).__mro__)
+        if is_fused and len(flat.optimizer.param_groups[flat.group]["params"]) > 1:
+            groups[id(flat.optimizer), flat.group].append(flat)
     return list(groups.values())
 
 
-def separate_counts(forms: Mapping[Buffer, StateSchema]) -> None:
-    """Once each buffer has its own count, have those step apart that would get another's."""
-    for buffers in _counted_together(forms):
-        steps = {buffer: _read(buffer, forms[buffer]).scalars.get("step", 0) for buffer in buffers}
+def separate_counts(schemas: Mapping[FlatGroup, StateSchema]) -> None:
+    """Once each flat group has its own count, have those step apart that would get another's."""
+    for flats in _counted_together(schemas):
+        steps = {flat: _read(flat, schemas[flat]).scalars.get("step", 0) for flat in flats}
         most = max(steps.values())
-        for buffer in buffers:
-            if steps[buffer] != most:
-                ages.keep_apart(buffer, forms[buffer].moments, ages.of(buffer) or [])
+        for flat in flats:
+            if steps[flat] != most:
+                ages.keep_apart(flat, schemas[flat].moments, ages.of(flat) or [])
 
 
-def reset(forms: Mapping[Buffer, StateSchema], names: Mapping[int, str]) -> None:
+def reset(schemas: Mapping[FlatGroup, StateSchema], names: Mapping[int, str]) -> None:
     """Start the state of some parameters anew. `names` has theirs, by their ids."""
     fresh = set(names.values())
-    for buffer, state in read(forms).items():
-        chosen = [
-            Stretch(names[id(one)], 0, piece.locate(piece.run)) for one, piece in buffer.pieces if id(one) in names
-        ]
-        kept = [piece.locate(piece.run) for one, piece in buffer.pieces if id(one) not in names]
+    for flat, state in read(schemas).items():
+        chosen = [Stretch(names[id(one)], 0, piece.locate(piece.run)) for one, piece in flat.pieces if id(one) in names]
+        kept = [piece.locate(piece.run) for one, piece in flat.pieces if id(one) not in names]
         if not kept:
-            clear(buffer, forms[buffer])
+            clear(flat, schemas[flat])
         elif state.moments or state.scalars:
             others = [(stretch, scalars) for stretch, scalars in state.others if stretch.name not in fresh]
             others += [(stretch, None) for stretch in chosen]
-            prepare(buffer, forms[buffer], state.scalars, kept, others)
-    separate_counts(forms)
+            prepare(flat, schemas[flat], state.scalars, kept, others)
+    separate_counts(schemas)
 
 
-def clear(buffer: Buffer, form: StateSchema) -> None:
+def clear(flat: FlatGroup, schema: StateSchema) -> None:
     """As before the first step."""
-    if form.made_at_once:
-        prepare(buffer, form, form.first_scalars or {}, [], [])
+    if schema.made_at_once:
+        prepare(flat, schema, schema.first_scalars or {}, [], [])
     else:
-        ages.forget(buffer)
-        buffer.optimizer.state.pop(buffer.memory, None)
-        if buffer.swapped:
-            buffer.swapped.drop_state()
+        ages.forget(flat)
+        flat.optimizer.state.pop(flat.memory, None)
+        if flat.swapped:
+            flat.swapped.drop_state()
 
 
 def prepare(
-    buffer: Buffer, form: StateSchema, scalars: Scalars, filled: list[Run], others: list[tuple[Stretch, Scalars | None]]
+    flat: FlatGroup,
+    schema: StateSchema,
+    scalars: Scalars,
+    filled: list[Run],
+    others: list[tuple[Stretch, Scalars | None]],
 ) -> dict[str, Any]:
     """Set the scalars, and give the moments their starting value except in the runs that the caller will fill."""
-    state, memory = buffer.optimizer.state[buffer.memory], buffer.memory.detach()
-    state.update(ages.like(form.scalars, scalars))
-    _set_ages(buffer, form, scalars, others)
+    state, memory = flat.optimizer.state[flat.memory], flat.memory.detach()
+    state.update(ages.like(schema.scalars, scalars))
+    _set_ages(flat, schema, scalars, others)
     # Only those that are absent: DeepSpeed keeps views of the others.
-    absent = [key for key in form.moments if not isinstance(state.get(key), torch.Tensor)]
-    if buffer.swapped:
-        buffer.swapped.add_state(state, absent)
-    for key in () if buffer.swapped else absent:
-        state[key] = torch.empty_like(memory, dtype=form.moments[key].dtype, device=_home(buffer))
-        if "optim_states" in buffer.offloaded and is_partitioned(buffer.pieces[0][0]):
+    absent = [key for key in schema.moments if not isinstance(state.get(key), torch.Tensor)]
+    if flat.swapped:
+        flat.swapped.add_state(state, absent)
+    for key in () if flat.swapped else absent:
+        state[key] = torch.empty_like(memory, dtype=schema.moments[key].dtype, device=_home(flat))
+        if "optim_states" in flat.offloaded and is_partitioned(flat.pieces[0][0]):
             state[key + _OFFLOADED] = state[key].detach()
-    gaps = ages.gaps(filled, buffer.swapped.numel if buffer.swapped else memory.numel())
-    for key, start in form.moments.items():
+    gaps = ages.gaps(filled, flat.swapped.numel if flat.swapped else memory.numel())
+    for key, start in schema.moments.items():
         if gaps and not memory.is_contiguous():
             state[key].copy_(start)
             continue
         for gap in gaps:
-            if buffer.swapped:
-                nvme.fill(buffer.swapped.file_of(state[key]), gap, start.to(state[key].dtype))
+            if flat.swapped:
+                nvme.fill(flat.swapped.file_of(state[key]), gap, start.to(state[key].dtype))
             else:
                 state[key].view(-1)[gap.offset : gap.stop].copy_(start)
     return state
 
 
-def _set_ages(buffer: Buffer, form: StateSchema, own: Scalars, others: list[tuple[Stretch, Scalars | None]]) -> None:
+def _set_ages(flat: FlatGroup, schema: StateSchema, own: Scalars, others: list[tuple[Stretch, Scalars | None]]) -> None:
     found: dict[object, Age] = {}
     for stretch, given in others:
-        scalars = form.first_scalars if given is None else given
+        scalars = schema.first_scalars if given is None else given
         if scalars != own:
             key = scalars and tuple(scalars.items())
-            found.setdefault(key, Age([], scalars and ages.like(form.scalars, scalars))).stretches.append(stretch)
+            found.setdefault(key, Age([], scalars and ages.like(schema.scalars, scalars))).stretches.append(stretch)
     if found:
-        ages.keep_apart(buffer, form.moments, list(found.values()))
+        ages.keep_apart(flat, schema.moments, list(found.values()))
     else:
-        ages.forget(buffer)
+        ages.forget(flat)
 
 
-def _home(buffer: Buffer) -> torch.device | str:
+def _home(flat: FlatGroup) -> torch.device | str:
     """Where `reload_states` expects a moment: it moves the moments and the masters apart."""
-    if not buffer.offloaded & {"optim_states", "hp_params"}:
-        return buffer.memory.device
+    if not flat.offloaded & {"optim_states", "hp_params"}:
+        return flat.memory.device
     from deepspeed import get_accelerator
 
-    return "cpu" if "optim_states" in buffer.offloaded else get_accelerator().current_device_name()
+    return "cpu" if "optim_states" in flat.offloaded else get_accelerator().current_device_name()
 
 
-def _form(buffer: Buffer) -> StateSchema:
-    optimizer = buffer.optimizer
+def _form(flat: FlatGroup) -> StateSchema:
+    optimizer = flat.optimizer
     if any(group.get("use_muon") for group in optimizer.param_groups):
-        return _muon_form(buffer)
-    return _form_in(optimizer, optimizer.param_groups[buffer.group], buffer.memory)
+        return _muon_form(flat)
+    return _schema_in(optimizer, optimizer.param_groups[flat.group], flat.memory)
 
 
-def _muon_form(buffer: Buffer) -> StateSchema:
+def _muon_form(flat: FlatGroup) -> StateSchema:
     """DeepSpeed keeps the momentum itself, and only at stage 3 like the master. The other groups are an Adam's."""
-    optimizer, memory = buffer.optimizer, buffer.memory
-    group, is_stage3 = optimizer.param_groups[buffer.group], all(is_partitioned(one) for one, _ in buffer.pieces)
+    optimizer, memory = flat.optimizer, flat.memory
+    group, is_stage3 = optimizer.param_groups[flat.group], all(is_partitioned(one) for one, _ in flat.pieces)
     momentum = optimizer.state.get(memory, {}).get("momentum_buffer")
     is_known = getattr(momentum, "shape", None) == memory.shape or not group["use_muon"]
-    if type(optimizer).__name__ != _MUON or not is_stage3 or buffer.swapped or not is_known:
+    if type(optimizer).__name__ != _MUON or not is_stage3 or flat.swapped or not is_known:
         raise UnsupportedError(
             "zeroload can carry the state of DeepSpeed's Muon only at stage 3, and not on NVMe. Use DeepSpeed's "
             "save_checkpoint and load_checkpoint, or for the weights alone, zeroload.save and zeroload.load."
@@ -221,14 +223,14 @@ def _muon_form(buffer: Buffer) -> StateSchema:
         first = {"momentum_buffer": momentum.new_zeros(())}
         return StateSchema(_MUON, first, {}, made_at_once=first)
     adam = getattr(optimizer, "aux_optimizer", None)
-    return replace(_form_in(adam, group, memory) if adam else _adam_form(memory.new_zeros(())), kind=_MUON)
+    return replace(_schema_in(adam, group, memory) if adam else _adam_form(memory.new_zeros(())), kind=_MUON)
 
 
 def _adam_form(zero: torch.Tensor) -> StateSchema:
     return StateSchema(ADAM, {"exp_avg": zero, "exp_avg_sq": zero}, {"step": 0})
 
 
-def _form_in(optimizer: Any, group: dict[str, Any], memory: torch.Tensor) -> StateSchema:
+def _schema_in(optimizer: Any, group: dict[str, Any], memory: torch.Tensor) -> StateSchema:
     for kind in type(optimizer).__mro__:
         # A second instance would load their compiled code.
         if hasattr(kind, "step") and inspect.unwrap(kind.step).__module__ in _DEEPSPEED_ADAMS:
@@ -266,15 +268,15 @@ def _watch_a_step(optimizer: Any, second: Any, parameter: torch.Tensor) -> State
     if outside_state() != before:
         raise _other_state(optimizer, "keeps progress outside its `state`")
     is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
-    form = StateSchema(ADAM if is_adam else type(optimizer).__name__, {}, {}, made_at_once)
+    schema = StateSchema(ADAM if is_adam else type(optimizer).__name__, {}, {}, made_at_once)
     for key, value in second.state[parameter].items():
         if isinstance(value, torch.Tensor) and value.shape == parameter.shape and str(key).isidentifier():
-            form.moments[key] = value.detach().flatten()[0]
+            schema.moments[key] = value.detach().flatten()[0]
         elif type(value) in (int, float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
-            form.scalars[key] = value
+            schema.scalars[key] = value
         elif value is not None:
             raise _other_state(optimizer, f"keeps {key!r}")
-    return form
+    return schema
 
 
 def _other_state(optimizer: Any, what: str) -> UnsupportedError:

@@ -20,7 +20,7 @@ from zeroload.transfer.buffers import Piece
 
 
 @dataclass(eq=False)
-class Buffer:
+class FlatGroup:
     """One tensor that the inner optimizer updates, and each parameter's piece of it."""
 
     optimizer: Any
@@ -49,13 +49,13 @@ def unknown(optimizer: Any) -> UnsupportedError | None:
     )
 
 
-def buffers(optimizer: Any, groups: Groups) -> list[Buffer]:
+def flat_groups(optimizer: Any, groups: Groups) -> list[FlatGroup]:
     if _is_plain(optimizer):
         numbered = enumerate(group["params"] for group in optimizer.param_groups)
         return [_whole(optimizer, group, one, one, groups) for group, parameters in numbered for one in parameters]
     found, offloaded = list(_KINDS[type(optimizer).__name__](optimizer, groups)), offloaded_states(optimizer)
-    for buffer in found:
-        buffer.offloaded = offloaded
+    for flat in found:
+        flat.offloaded = offloaded
     return found
 
 
@@ -68,21 +68,21 @@ def _is_plain(optimizer: Any) -> bool:
     return isinstance(optimizer, torch.optim.Optimizer) and not wraps
 
 
-def _whole(optimizer: Any, group: int, parameter: torch.Tensor, memory: torch.Tensor, groups: Groups) -> Buffer:
+def _whole(optimizer: Any, group: int, parameter: torch.Tensor, memory: torch.Tensor, groups: Groups) -> FlatGroup:
     piece = Piece(Placement(groups.ranks), Run(0, memory.numel()), memory)
-    return Buffer(optimizer, group, memory, [(parameter, piece)])
+    return FlatGroup(optimizer, group, memory, [(parameter, piece)])
 
 
-def _unfused(optimizer: Any, groups: Groups) -> Iterator[Buffer]:
+def _unfused(optimizer: Any, groups: Groups) -> Iterator[FlatGroup]:
     for group, (parameters, masters) in enumerate(zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True)):
         for parameter, master in zip(parameters, masters, strict=True):
             yield _whole(optimizer.optimizer, group, parameter, master, groups)
 
 
-def _flat(lists: str, flats: str, masters: str, split: bool) -> Callable[[Any, Groups], Iterator[Buffer]]:
+def _flat(lists: str, flats: str, masters: str, split: bool) -> Callable[[Any, Groups], Iterator[FlatGroup]]:
     """Stages 0 to 2: parameters are views of a flat buffer, of which the master is a copy, whole or one share."""
 
-    def describe(optimizer: Any, groups: Groups) -> Iterator[Buffer]:
+    def describe(optimizer: Any, groups: Groups) -> Iterator[FlatGroup]:
         by_group = zip(*(getattr(optimizer, name) for name in (lists, flats, masters)), strict=True)
         for group, (parameters, flat, master) in enumerate(by_group):
             share, ranks = (
@@ -104,12 +104,12 @@ def _flat(lists: str, flats: str, masters: str, split: bool) -> Callable[[Any, G
                 pieces.append(
                     (parameter, Piece(placement, run, master, start + run.offset - first if run.length else 0))
                 )
-            yield Buffer(optimizer.optimizer, group, master, pieces)
+            yield FlatGroup(optimizer.optimizer, group, master, pieces)
 
     return describe
 
 
-def _stage3(optimizer: Any, groups: Groups) -> Iterator[Buffer]:
+def _stage3(optimizer: Any, groups: Groups) -> Iterator[FlatGroup]:
     """The master of a sub-group is its parameters' partitions end to end, padding included."""
     for index, master in enumerate(optimizer.fp32_partitioned_groups_flat):
         swapped, numel, pieces = None, master.numel(), []
@@ -125,14 +125,14 @@ def _stage3(optimizer: Any, groups: Groups) -> Iterator[Buffer]:
         # With partial offload, a second optimizer updates the sub-groups that stay on the device.
         on_device = getattr(optimizer, "subgroup_to_device", {}).get(index, "cpu") != "cpu"
         inner = optimizer.backup_optimizer if on_device else optimizer.optimizer
-        yield Buffer(inner, optimizer.sub_group_to_group_id[index], master, pieces, swapped)
+        yield FlatGroup(inner, optimizer.sub_group_to_group_id[index], master, pieces, swapped)
 
 
 def _misplaced(optimizer: Any, what: str) -> UnsupportedError:
     return UnsupportedError(f"zeroload can't find the masters of this {type(optimizer).__name__}: {what}.")
 
 
-_KINDS: dict[str, Callable[[Any, Groups], Iterator[Buffer]]] = {
+_KINDS: dict[str, Callable[[Any, Groups], Iterator[FlatGroup]]] = {
     "DeepSpeedZeroOptimizer_Stage3": _stage3,
     "DeepSpeedZeroOptimizer": _flat("bit16_groups", "bit16_groups_flat", "single_partition_of_fp32_groups", True),
     "BF16_Optimizer": _flat("bf16_groups", "bf16_groups_flat", "fp32_groups_flat_partition", True),

@@ -13,7 +13,7 @@ from torch import nn
 
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.models.deepspeed.layouts import Unsplit, class_names, pipeline
-from zeroload.models.deepspeed.optimizers import Buffer
+from zeroload.models.deepspeed.optimizers import FlatGroup
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.transfer.buffers import Piece
 from zeroload.transfer.memory import why_not_dense
@@ -118,10 +118,10 @@ def _moved(what: object) -> UnsupportedError:
     )
 
 
-def check_layout(optimizer: Any, buffers: list[Buffer]) -> None:
+def check_layout(optimizer: Any, flats: list[FlatGroup]) -> None:
     """On an untested release, DeepSpeed's own views must lie where we think. Values prove nothing: users set them."""
-    for index, buffer in enumerate(buffers) if _is_untested() else ():
-        for parameter, piece in buffer.pieces if not buffer.swapped and not buffer.offloaded else ():
+    for index, flat in enumerate(flats) if _is_untested() else ():
+        for parameter, piece in flat.pieces if not flat.swapped and not flat.offloaded else ():
             if piece.run.length and _own_start(optimizer, index, parameter, piece) not in (None, piece.start):
                 raise _moved("a parameter's place in its master has changed")
 

@@ -10,17 +10,17 @@ from zeroload.core.training import Record, StateGroup
 from zeroload.formats import plain
 from zeroload.formats.deepspeed import training
 from zeroload.models.deepspeed import engines, optimizer_state, schedules
+from zeroload.models.deepspeed.backend import DeepSpeed
 from zeroload.models.deepspeed.optimizer_state import hyperparameters
 from zeroload.models.deepspeed.schedules import Group
-from zeroload.models.model import LiveModel
 from zeroload.transfer.memory import as_stored, as_tensor
 
 
 class LiveTraining:
-    def __init__(self, model: LiveModel, world_size: int) -> None:
-        model.deepspeed.require_masters()
-        whole = [engine for engine in model.deepspeed.engines if engines.unwrap(engine)[0] is model.module]
-        if len(whole) != 1 or not model.deepspeed.buffers:
+    def __init__(self, backend: DeepSpeed, world_size: int) -> None:
+        backend.require_masters()
+        whole = [engine for engine in backend.engines if engines.unwrap(engine)[0] is backend.module]
+        if len(whole) != 1 or not backend.flat_groups:
             raise ValueError(
                 "Training state belongs to a DeepSpeed engine with an optimizer: pass what deepspeed.initialize "
                 "returned. For the weights alone, use load, and save without resumable=True."
@@ -31,16 +31,14 @@ class LiveTraining:
                 "The engine is in the middle of gradient accumulation, and its gradients so far can't be carried. "
                 "Call this straight after the engine.step() that advances engine.global_steps."
             )
-        inside = set(map(id, model.module.parameters()))
-        if outside := sum(
-            id(parameter) not in inside for buffer in model.deepspeed.buffers for parameter, _ in buffer.pieces
-        ):
+        inside = set(map(id, backend.module.parameters()))
+        if outside := sum(id(parameter) not in inside for flat in backend.flat_groups for parameter, _ in flat.pieces):
             raise UnsupportedError(
                 f"The optimizer has {outside} parameters that are not in the engine's module, so they have no names. "
                 "Make them part of the module."
             )
-        self.forms = optimizer_state.forms_of(model.deepspeed.buffers)
-        self.kind = self.forms[model.deepspeed.buffers[0]].kind
+        self.schemas = optimizer_state.schemas_of(backend.flat_groups)
+        self.kind = self.schemas[backend.flat_groups[0]].kind
         self._inner = getattr(self.engine.optimizer, "optimizer", self.engine.optimizer)
 
     def groups(self) -> list[dict[str, Any]]:

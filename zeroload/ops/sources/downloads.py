@@ -14,7 +14,7 @@ _MARK_PREFIX = ".zeroload-probe-"
 
 
 def download(group: RankGroup, name: str | None) -> Path | None:
-    """Collective. The local folder of the repository, on the ranks that give its name."""
+    """Collective. The local folder of a Hub id, on the ranks that give it. It is downloaded once for each cache."""
     from huggingface_hub import constants
 
     cache = Path(constants.HF_HUB_CACHE).resolve()

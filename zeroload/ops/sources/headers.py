@@ -6,18 +6,17 @@ On a shared disk this takes two meetings, and the files are parsed once however 
 
 from __future__ import annotations
 
-import gc
 import io
 import itertools
 import pickle
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from zeroload.core.catalog import Catalog, Location, StoredTensor
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError
+from zeroload.core.patching import without_collections
 from zeroload.core.training import Training
 from zeroload.ranks.group import RankGroup, digest, host_id, ranks_by_value
 from zeroload.storage import fs
@@ -99,6 +98,7 @@ def _judge(notes: list[_Note]) -> tuple[Outcome, set[int], list[list[int]]]:
     return outcome, {rank for rank, note in enumerate(notes) if note.has_parcel}, groups
 
 
+@without_collections()
 def _attempt(read: Callable[[], Finding]) -> Finding:
     try:
         return read()
@@ -130,7 +130,7 @@ def _packed(own: Finding, view: Hashable) -> tuple[Hashable, Hashable, bytes] | 
     if own.catalog:
         values = {one.name: getattr(own.catalog, one.name) for one in fields(Catalog) if one.name not in _NOT_SHARED}
     try:
-        with _without_collections():
+        with without_collections():
             pickler.dump((own.kind, own.problem, own.catalog and own.catalog.files, values, own.training))
             pickler.dump(tuple(pickler.files))
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
@@ -142,7 +142,7 @@ def _taken_over(group: RankGroup, parser: int, view: Hashable, path: Location | 
     theirs, host, data = group.payload(parser)
     if theirs != view:
         return None
-    with _without_collections():
+    with without_collections():
         unpickler = UrlUnpickler(zlib.decompress(data), path)
         (kind, problem, _, values, training), files = unpickler.load(), unpickler.load()
     if values is None:  # Another host may have what this one lacks.
@@ -165,15 +165,3 @@ def checked_by(files: Sequence[Any], rank: int, size: int) -> list[Any]:
     """The first file, which names or vouches for the rest, and this rank's share of those."""
     stride = max(1, -(-(len(files) - 1) // max(_FILES_CHECKED_BY_EACH, _FILES_CHECKED // size)))
     return [*files[:1], *files[1 + rank % stride :: stride]]
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Making many objects that all survive sets the collector off again and again, for nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -18,13 +18,14 @@ from torch import nn
 
 from zeroload.core.catalog import Catalog, Location, StoredTensor
 from zeroload.core.errors import CheckpointError
+from zeroload.core.patching import without_collections
 from zeroload.core.runs import Placement
 from zeroload.core.training import Training
 from zeroload.formats import detect, nested, plain
 from zeroload.formats.folder import ALL_POINTS, TRAINER_STATE_NAME
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.model import LiveModel
-from zeroload.models.state import ModelState
+from zeroload.models.state import ModelState, StateOptions
 from zeroload.models.transformers import adapters
 from zeroload.models.transformers.adapter_configs import settings_of
 from zeroload.ops.call import Call
@@ -198,7 +199,7 @@ def _found(call: Call, catalog: Catalog, training: Training[StoredTensor] | None
 def _open_model(call: Call, source: Any) -> Catalog[Tensor]:
     model = LiveModel(source, call.group.process_group, need_masters=False)
     call.executor.watch(model.memories())
-    state = ModelState(model, call.executor, keep_computed=True)
+    state = ModelState(model, call.executor, StateOptions(), keep_computed=True)
     catalog = Catalog(
         f"the source model ({type(model.module).__name__})",
         {name: tensor.source for tensor in state.tensors for name in tensor.names},
@@ -221,6 +222,7 @@ def _share_out(
     return places
 
 
+@without_collections()
 def _placed(
     call: Call, catalog: Catalog, training: Training[StoredTensor] | None, place: Callable[[StoredTensor], Placement]
 ) -> Catalog[Tensor]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from zeroload.core.catalog import Catalog, renamed_modules
-from zeroload.core.names import Rename, Selection, new_names, prefix_changes, rekeyed, resolve_prefixes
+from zeroload.core.names import Patterns, Rename, Selection, new_names, prefix_changes, rekeyed, resolve_prefixes
 from zeroload.formats.rounding import MaybeHooked
 from zeroload.models.hooks import (
     KEPT_BYTES,
@@ -31,6 +31,25 @@ from zeroload.ops.call import Call
 from zeroload.ops.sources.scattering import MaybeHookedPair
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Tensor
+
+OnMismatch = str | Mapping[str, str]
+
+
+@dataclass
+class LoadOptions:
+    """Those that `load`, `verify` and `resume` share."""
+
+    strict: bool = True
+    rename: Rename = None
+    include: Patterns = None
+    exclude: Patterns = None
+    on_mismatch: OnMismatch = "error"
+    reset_optimizer: bool = False
+    adapter: str | None = None
+
+    def shared(self) -> dict[str, Any]:
+        """Those that ranks compare as they are. The others show in the names that they leave."""
+        return {"strict": self.strict, "on_mismatch": self.on_mismatch, "reset_optimizer": self.reset_optimizer}
 
 
 @dataclass
@@ -55,9 +74,19 @@ class Batch:
 
 class SourceState:
     def __init__(
-        self, call: Call, sources: list[Catalog[Tensor]], rename: Rename, selection: Selection, view: IncomingView
+        self, call: Call, sources: list[Catalog[Tensor]], options: LoadOptions, rules: list[Any] | None = None
     ) -> None:
-        self._call, self._selection, self.view = call, selection, view
+        """Collective. `rules` are those of a running `from_pretrained`."""
+        for policy in (
+            options.on_mismatch.values() if isinstance(options.on_mismatch, Mapping) else [options.on_mismatch]
+        ):
+            if policy not in ("error", "skip", "resize"):
+                raise ValueError(
+                    f"on_mismatch must be 'error', 'skip', 'resize' or {{glob: one of these}}, not {policy!r}"
+                )
+        self._call, self.options = call, options
+        selection = self.selection = Selection(options.include, options.exclude)
+        view = self.view = IncomingView(call.model, call.executor, options.adapter, rules)
         model, self.sources = call.model, sources
         self.label = " + ".join(source.label for source in sources)
         self.hooked = hooked_roots(model, has_load_hooks)
@@ -74,7 +103,7 @@ class SourceState:
         self._versions: dict[str, int] = {}
         self._unhooked: set[Tensor] = set()
         for source in sources:
-            self._add(source, rename)
+            self._add(source, options.rename)
         selection.require_matches([*self._model_names, *self.source_names])
         view.check(selection)
         for name in view.idle(self._selected):
@@ -89,7 +118,7 @@ class SourceState:
             source.tensors[name] for name in source.unhooked if self.hooked and name in source.tensors
         )
         source = source.renamed(new_names(source.names, rename)) if rename is not None else source
-        values = self.view.apply(source.tensors | source.extra_state, source, self._selection)
+        values = self.view.apply(source.tensors | source.extra_state, source, self.selection)
         names = {name: name for name in (*values, *source.unreadable)}
         resolved = resolve_prefixes(names, self._model_names, hf.base_prefix(self._call.model.module))
         changes = prefix_changes(resolved.items())
@@ -102,7 +131,7 @@ class SourceState:
             own = saved_names(self._call.model, self._call.executor)
             names = {old: own.get(name, name) for old, name in names.items() if own.get(name) not in given}
         self.source_names += names.values()
-        names = {old: name for old, name in names.items() if name in self._selection}
+        names = {old: name for old, name in names.items() if name in self.selection}
         if self.hooked and source.versions:
             self._versions.update(renamed_modules(source.versions, names))
 
@@ -132,11 +161,9 @@ class SourceState:
                 yield self._fill(batch, waiting)
                 batch = Batch()
         yield self._fill(batch, waiting)
-        if self._call.group.verb in ("load", "resume"):
-            self.view.remember(self._selection)
 
     def _run_hooks(self, root: str, given: dict[str, Any], batch: Batch) -> None:
-        call, selection = self._call, self._selection
+        call, selection = self._call, self.selection
         versions = {p[:-1]: self._versions[p[:-1]] for p in self.hooked[root] if p[:-1] in self._versions}
         own = self._as_hooks_would_save(root, given)
         outcome = run_load_hooks(call.model, call.executor, self.hooked[root], given, self._values, versions)

@@ -21,10 +21,8 @@ from zeroload.core.training import SAMPLES, Training
 from zeroload.models.hooks import Computed
 from zeroload.models.state import ModelState
 from zeroload.models.tensors import LiveTensor
-from zeroload.models.transformers.views import IncomingView
 from zeroload.ops.call import Call
-from zeroload.ops.matching import OnMismatch
-from zeroload.ops.sources.state import Batch, SourceState
+from zeroload.ops.sources.state import Batch, LoadOptions, SourceState
 from zeroload.transfer.buffers import Buffer
 from zeroload.transfer.tensors import Derived, Move, Tensor
 
@@ -98,16 +96,13 @@ class StateOnBase(SourceState):
         self,
         call: Call,
         sources: list[Catalog[Tensor]],
-        rename: Rename,
-        selection: Selection,
-        view: IncomingView,
+        options: LoadOptions,
         training: Training[Tensor],
-        on_mismatch: OnMismatch,
         report: ResumeReport,
     ) -> None:
-        super().__init__(call, sources, rename, selection, view)
-        self._resuming, self._report, self._shapes = call, report, training.record.sampled
-        by_glob = on_mismatch.items() if isinstance(on_mismatch, Mapping) else ()
+        super().__init__(call, sources, options)
+        self._report, self._shapes = report, training.record.sampled
+        by_glob = options.on_mismatch.items() if isinstance(options.on_mismatch, Mapping) else ()
         checked = Selection(exclude=[glob for glob, policy in by_glob if policy == "skip"])
         self._samples = {
             name: source
@@ -116,7 +111,7 @@ class StateOnBase(SourceState):
         }
 
     def batches(self) -> Iterator[Batch]:
-        model, hooked = self._resuming.model, tuple(self.hooked)
+        model, hooked = self._call.model, tuple(self.hooked)
         for batch in super().batches():
             # Under load hooks, a later batch may bring the value.
             due = [name for name in self._samples if model.by_name[name] in batch.wanted or not name.startswith(hooked)]
@@ -125,7 +120,7 @@ class StateOnBase(SourceState):
         self._compare(list(self._samples), {})
 
     def _compare(self, names: list[str], values: Mapping[str, object]) -> None:
-        call, moves, pairs = self._resuming, [], {}
+        call, moves, pairs = self._call, [], {}
         for name in names:
             saved, shape, tensor = self._samples.pop(name), self._shapes[name], call.model.by_name[name]
             given = (value for twin in tensor.names if isinstance(value := values.get(twin), Tensor))

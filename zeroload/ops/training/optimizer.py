@@ -15,12 +15,11 @@ from zeroload.core.runs import Run
 from zeroload.core.training import ADAM, Record, Scalars, StateGroup, Training
 from zeroload.models.deepspeed import optimizer_state
 from zeroload.models.deepspeed.ages import Stretch
-from zeroload.models.deepspeed.optimizers import Buffer
+from zeroload.models.deepspeed.optimizers import FlatGroup
 from zeroload.models.deepspeed.training import LiveTraining
 from zeroload.models.tensors import LiveTensor, Shard
 from zeroload.ops.call import Call
-from zeroload.ops.checking import refuse_overflow
-from zeroload.ops.matching import Pair
+from zeroload.ops.matching import Pair, refuse_overflow
 from zeroload.transfer.buffers import Piece
 from zeroload.transfer.tensors import Move, Tensor
 
@@ -31,13 +30,13 @@ class Moments:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._dtypes: dict[tuple[str, str], torch.dtype] = {}
-        self._own: dict[tuple[int, str], tuple[Buffer, torch.Tensor]] = {}
+        self._own: dict[tuple[int, str], tuple[FlatGroup, torch.Tensor]] = {}
 
-    def add(self, name: str, buffer: Buffer, piece: Piece, state: Mapping[str, torch.Tensor]) -> None:
-        """This rank's `piece` of a buffer belongs to the model's `name`, and has these moments."""
+    def add(self, name: str, flat: FlatGroup, piece: Piece, state: Mapping[str, torch.Tensor]) -> None:
+        """This rank's `piece` of a flat group belongs to the model's `name`, and has these moments."""
         for key, memory in state.items():
             self._dtypes[name, key] = memory.dtype
-            self._own[id(piece.memory), key] = buffer, memory
+            self._own[id(piece.memory), key] = flat, memory
 
     def of_all_ranks(self) -> Iterator[tuple[str, str, LiveTensor, Callable[[Shard], list[Piece]]]]:
         """Collective. Each name and key, with the tensor, and what gives a shard's piece of that moment."""
@@ -81,12 +80,12 @@ def check(call: Call, live: LiveTraining, training: Training[Tensor], cohorts: C
         had = saved.optimizer or f"an optimizer with {shorten(saved.groups[0] if saved.groups else moments)}"
         raise UnsupportedError(f"{label} was trained with {had}, and this engine has {live.kind}. {USE_LOAD}")
     has_scalars = any(cohort.scalars for cohort in saved.cohorts)
-    for buffer, form in live.forms.items():
-        for name in (name for tensor, _ in call.model.updated_in(buffer) for name in tensor.names if name in cohorts):
+    for flat, schema in live.schemas.items():
+        for name in (name for tensor, _ in call.model.updated_in(flat) for name in tensor.names if name in cohorts):
             scalars = cohorts[name][0].scalars
             held = {*scalars, *(key for key, named in moments.items() if name in named)}
             # One that was saved before its first step has no scalars, even if its flat tensor had moments.
-            needed = {*form.moments, *(form.scalars if scalars or not has_scalars else ())}
+            needed = {*schema.moments, *(schema.scalars if scalars or not has_scalars else ())}
             if held and (lacking := needed - held):
                 raise UnsupportedError(
                     f"This engine's {live.kind} needs {shorten(sorted(lacking))} for {name}, and {label} has only "
@@ -106,30 +105,32 @@ def restore(
     moments = training.moments
     runs = {pair.tensor: pair.run for pair in loaded}
     restored, fresh = Moments(call), set()
-    for buffer, form in live.forms.items():
+    for flat, schema in live.schemas.items():
         going_on, stretches = [], []
-        for tensor, piece in call.model.updated_in(buffer):
+        for tensor, piece in call.model.updated_in(flat):
             name = next((name for name in tensor.names if name in cohorts and tensor in runs), None)
-            sources = {key: moments[key][name] for key in form.moments if name in moments.get(key, ())} if name else {}
+            sources = (
+                {key: moments[key][name] for key in schema.moments if name in moments.get(key, ())} if name else {}
+            )
             from_on: dict[int, Scalars | None] = {0: None}
             if name is None or not all(_covers(source, tensor.shape, runs[tensor]) for source in sources.values()):
                 fresh.update(tensor.names)
-            elif cohorts[name][0].scalars if form.scalars else sources:  # Else it was saved before its first step.
+            elif cohorts[name][0].scalars if schema.scalars else sources:  # Else it was saved before its first step.
                 going_on.append((name, tensor, piece, sources))
                 for cohort in (cohort for cohort in cohorts[name] if cohort.start < runs[tensor].length):
-                    scalars = {key: value for key, value in cohort.scalars.items() if key in form.scalars}
-                    from_on[cohort.start] = scalars if len(scalars) == len(form.scalars) else None
+                    scalars = {key: value for key, value in cohort.scalars.items() if key in schema.scalars}
+                    from_on[cohort.start] = scalars if len(scalars) == len(schema.scalars) else None
                 from_on[runs[tensor].length] = None
             stretches += _stretches(tensor, piece, from_on)
         if not (stepped := [scalars for _, scalars in stretches if scalars is not None]):
-            optimizer_state.clear(buffer, form)
+            optimizer_state.clear(flat, schema)
             continue
         oldest = max(stepped, key=lambda scalars: scalars.get("step", 0))
         whole = [piece for _, tensor, piece, _ in going_on if runs[tensor].length == math.prod(tensor.shape)]
-        state = optimizer_state.prepare(buffer, form, oldest, [piece.locate(piece.run) for piece in whole], stretches)
+        state = optimizer_state.prepare(flat, schema, oldest, [piece.locate(piece.run) for piece in whole], stretches)
         for name, _, piece, sources in going_on:
-            restored.add(name, buffer, piece, {key: state[key] for key in sources})
-    optimizer_state.separate_counts(live.forms)
+            restored.add(name, flat, piece, {key: state[key] for key in sources})
+    optimizer_state.separate_counts(live.schemas)
     moves = [
         Move(f"{name}.{key}", moments[key][name], tensor.target(pieces), runs[tensor])
         for name, key, tensor, pieces in restored.of_all_ranks()

@@ -7,10 +7,12 @@ a row for each rank.
 from __future__ import annotations
 
 import math
+import random
 import zlib
 from collections.abc import Collection, Container, Mapping
 from typing import Any
 
+import numpy
 import torch
 
 from zeroload.core import dtypes
@@ -21,7 +23,6 @@ from zeroload.core.runs import Placement, Ranks, Run, batches
 from zeroload.core.training import BY_RANK, RANDOM, Training
 from zeroload.formats import plain
 from zeroload.formats import training as rows
-from zeroload.models import randomness
 from zeroload.models.tensors import LiveTensor
 from zeroload.ops.call import Call
 from zeroload.transfer import plan
@@ -42,8 +43,8 @@ def describe(
     signs |= {t.names[0]: (0, rows.checksum(MemoryTensor(shard.tensor))) for t, shard in model.held(buffers)}
     differing = group.rendezvous("comparing the ranks' buffers", signs, _differing) if buffers or extra else {}
 
-    generators = randomness.generators(where)
-    random: dict[str, Tensor] = {name: _rows(call, group.ranks, one.shape, one) for name, one in generators.items()}
+    generators = _generators(where)
+    states: dict[str, Tensor] = {name: _rows(call, group.ranks, one.shape, one) for name, one in generators.items()}
     by_rank: dict[str, Tensor] = {}
     for tensor in (tensor for tensor in buffers if tensor.names[0] in differing):
         written = (names[name] for name in tensor.names if name in names)
@@ -51,7 +52,7 @@ def describe(
     for name in (name for name in extra if name in differing):
         row = torch.frombuffer(bytearray(extra[name].ljust(differing[name])), dtype=torch.uint8)
         by_rank[names[name]] = _rows(call, group.ranks, row.shape, row)
-    return {BY_RANK: by_rank, RANDOM: random}
+    return {BY_RANK: by_rank, RANDOM: states}
 
 
 def restore(
@@ -80,11 +81,11 @@ def restore(
     saved = training.tensors.get(RANDOM, {})
     fitting = {
         name: saved[name]
-        for name, state in randomness.generators(where).items()
+        for name, state in _generators(where).items()
         if name in saved
         and (saved[name].shape, saved[name].dtype) == ((call.group.size, len(state)), dtypes.from_torch(state.dtype))
     }
-    randomness.restore(_own_rows(call, fitting), where)
+    _set_generators(_own_rows(call, fitting), where)
     if not fitting:
         why = "the number of ranks has changed" if saved else "the checkpoint has none"
         report.notes.append(f"The random state was not restored: {why}.")
@@ -155,3 +156,31 @@ def _differing(notes: list[dict[str, tuple[int, int]]]) -> dict[str, int]:
         for name, sign in note.items():
             signs.setdefault(name, set()).add(sign)
     return {name: max(found)[0] for name, found in signs.items() if len(found) > 1}
+
+
+def _generators(device: torch.device) -> dict[str, torch.Tensor]:
+    """This rank's, each as one vector of numbers."""
+    _, words, gauss = random.getstate()
+    legacy: Any = numpy.random.get_state()
+    vectors = {"python": [*words, math.nan if gauss is None else gauss]}
+    if isinstance(legacy, tuple):  # Else the user has replaced NumPy's global generator.
+        vectors["numpy"] = [*legacy[1].tolist(), *legacy[2:]]
+    states = {name: torch.tensor(vector, dtype=torch.float64, device="cpu") for name, vector in vectors.items()}
+    states["torch.cpu"] = torch.get_rng_state()
+    if device.type != "cpu":
+        states[f"torch.{device.type}"] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def _set_generators(states: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    for name, state in states.items():
+        if name == "python":
+            *words, gauss = state.tolist()
+            random.setstate((3, tuple(map(int, words)), None if math.isnan(gauss) else gauss))
+        elif name == "numpy":
+            *words, position, has_gauss, gauss = state.tolist()
+            numpy.random.set_state(("MT19937", numpy.array(words, numpy.uint32), int(position), int(has_gauss), gauss))
+        elif name == "torch.cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from zeroload.core.names import Rename, Selection, new_names
+from zeroload.core.names import Rename, new_names
 from zeroload.core.training import MASTERS, MOMENT, SAMPLES, Scalars, Training, cohorts_of, masters_of
 from zeroload.formats import plain
 from zeroload.models.deepspeed import optimizer_state
@@ -23,11 +23,11 @@ from zeroload.transfer.tensors import Tensor
 
 
 def training_state(
-    call: Call, weights: list[Exported], exact: ModelState, rename: Rename, selection: Selection, client_state: object
+    call: Call, weights: list[Exported], exact: ModelState, rename: Rename, client_state: object
 ) -> Training[Tensor]:
     """Collective. `exact` gives the same names as `weights`, from the masters."""
-    group, model = call.group, call.model
-    live = LiveTraining(model, group.size)
+    group, model, selection = call.group, call.model, exact.selection
+    live = LiveTraining(model.deepspeed, group.size)
     # Patterns may go by the names that the model's own state_dict() gives.
     by_hooks = (
         {own for name, own in saved_names(model, call.executor).items() if name in selection} if exact.hooked else ()
@@ -36,12 +36,12 @@ def training_state(
     names = new_names([name for name in model_names if name in selection or name in by_hooks], rename)
     moments = Moments(call)
     own: dict[tuple[str, int], tuple[int, Scalars]] = {}
-    for buffer, state in optimizer_state.read(live.forms).items():
-        for tensor, piece in model.updated_in(buffer):
-            own |= {(name, 0): (buffer.group, state.scalars) for name in tensor.names}
-            moments.add(tensor.names[0], buffer, piece, state.moments)
+    for flat, state in optimizer_state.read(live.schemas).items():
+        for tensor, piece in model.updated_in(flat):
+            own |= {(name, 0): (flat.group, state.scalars) for name in tensor.names}
+            moments.add(tensor.names[0], flat, piece, state.moments)
         for (name, start, _), scalars in state.others:
-            own |= {(twin, start): (buffer.group, scalars or {}) for twin in model.by_name[name].names}
+            own |= {(twin, start): (flat.group, scalars or {}) for twin in model.by_name[name].names}
     of_all = model.of_all_ranks(group, "the optimizer's parameters", own)
     found = {place: about for some in of_all for place, about in some.items()}
     parameters = [(names[name], *about, start) for (name, start), about in found.items() if name in names]
