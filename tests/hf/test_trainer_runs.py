@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import zeroload.hf
 from tests.hf.test_trainer import LORA, StopAt, assert_close, checkpoints, trainer_for
-from tests.support import engines
+from tests.support import engines, internals
 from tests.support import transformers_models as hf
 from tests.support.frameworks import accelerate_on_cpu, arguments, samples
 
@@ -254,8 +254,7 @@ def test_a_push_has_the_new_weights_and_no_training_state(folder, sharded, monke
     hub, out = folder / "hub", folder / "run"
     files = use_folder_as_hub(hub, monkeypatch)
     if sharded:
-        save = zeroload.save
-        monkeypatch.setattr(zeroload, "save", lambda *a, **k: save(*a, max_shard_size="10KB", **k))
+        internals.shard_the_trainers_saves(monkeypatch, "10KB")
     for old in (hub, out):
         hf.saved(hf.tiny("tied", seed=2), old, max_shard_size="5GB" if sharded else "10KB")
     for stray in ("export/.zeroload-draft-1/x", "run-0/checkpoint-1/training-state-1/x", "training-state-notes.txt"):

@@ -27,7 +27,7 @@ from tests.support.models import Net, Stack, weights
 from tests.support.pool import free_port
 from tests.support.training import progress, start
 from zeroload import CheckpointError
-from zeroload.ops import drafting, save, snapshot
+from zeroload.ops import save, snapshot
 from zeroload.transfer import device
 
 
@@ -35,13 +35,12 @@ from zeroload.transfer import device
 def held_back(monkeypatch):
     """Background saves write nothing until the block ends, or the event is set."""
 
-    def write_and_publish(*arguments):
+    def wait():
         assert go.wait(60)
-        return drafting.write_and_publish(*arguments)
 
     go = threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(save, "write_and_publish", write_and_publish)
+        internals.before_writing(patch, wait)
         try:
             yield go
         finally:
@@ -284,19 +283,20 @@ def test_it_has_the_options_of_save():
 
 ENDS_AT_ONCE = """
 import atexit, errno, os, sys, threading, time, torch, torch.distributed as dist, zeroload
-from zeroload import saving
+import pytest
+from tests.support import internals
 
-def late(*arguments, real=saving.write_and_publish):
+def late():
     ending.wait()
     time.sleep(0.3)
-    return real(*arguments)
 
 def full(_):
     raise OSError(errno.ENOSPC, "No space left")
 
 atexit.register(print, "other handlers ran")
 dist.init_process_group("gloo")
-ending, saving.write_and_publish = threading.Event(), late
+ending = threading.Event()
+internals.before_writing(pytest.MonkeyPatch(), late)
 if sys.argv[2] == "fails" and dist.get_rank() == 1:
     os.fsync = full
 model = torch.nn.ParameterList(torch.arange(9.0) + n for n in range(2))

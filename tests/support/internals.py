@@ -1,8 +1,11 @@
 """What tests of behaviour must change inside zeroload. They reach it only from here, so a redesign edits one file."""
 
+import functools
+
 from zeroload.formats import detect
 from zeroload.formats.views import View
 from zeroload.models.deepspeed import refusals
+from zeroload.ops import save
 from zeroload.storage import fs
 
 _LIMITS = {
@@ -58,3 +61,13 @@ def after_parsing(monkeypatch, action):
         return catalog
 
     monkeypatch.setattr(detect, "read", read)
+
+
+def before_writing(monkeypatch, action):
+    """Call `action()` before a save writes anything, in the background if the save is."""
+    real = save.write_and_publish
+    monkeypatch.setattr(save, "write_and_publish", lambda *arguments: action() or real(*arguments))
+
+
+def shard_the_trainers_saves(monkeypatch, size):
+    monkeypatch.setattr("zeroload.hf.saving.save", functools.partial(save.save, max_shard_size=size))

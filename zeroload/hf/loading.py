@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from transformers import trainer as stock
 
-import zeroload
 from zeroload.core.errors import CheckpointError
 from zeroload.formats.folder import ALL_POINTS, STATE_PREFIX
 from zeroload.hf.checkpoints import RUN_FOLDER
 from zeroload.hf.saving import adapter_folders, follows_a_metric, group_of, on_rank_0, schedule_in_engine
 from zeroload.models.transformers import adapters
 from zeroload.ops.fallback import is_supported
+from zeroload.ops.load import load
+from zeroload.ops.open import open as open_checkpoint
+from zeroload.ops.resume import resume as resume_engine
 from zeroload.ops.training.positional import with_optimizer
 
 
@@ -45,11 +47,11 @@ def resume(trainer: Any, checkpoint: Path) -> None:
         with group_of(trainer, "train").assembled():
             saved = torch.load(folder / stock.OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
             steps = trainer.state.global_step
-            source = with_optimizer(zeroload.open(folder), engine, _stock_groups(trainer), saved, steps)
+            source = with_optimizer(open_checkpoint(folder), engine, _stock_groups(trainer), saved, steps)
     with schedule_in_engine(trainer), source if is_plain else nullcontext():
         # The other adapters first, since the masters of those that train come with the run.
         _load_each(trainer, [place for place in places if place[0] != places[0][0]])
-        zeroload.resume(engine, source, adapter=places[0][0], timeout=trainer.args.ddp_timeout)
+        resume_engine(engine, source, adapter=places[0][0], timeout=trainer.args.ddp_timeout)
     if follows_a_metric(trainer) and on_rank_0(trainer, "train", (checkpoint / stock.SCHEDULER_NAME).exists):
         trainer._load_optimizer_and_scheduler(checkpoint)
         for group, rate in zip(trainer.optimizer.param_groups, trainer.lr_scheduler.get_last_lr(), strict=False):
@@ -66,7 +68,7 @@ def resume_by_deepspeed(trainer: Any, checkpoint: Path) -> None:
 
 def _load_each(trainer: Any, places: list[tuple[str | None, Path]]) -> None:
     for adapter, folder in places:
-        zeroload.load(trainer.model_wrapped, folder, adapter=adapter, timeout=trainer.args.ddp_timeout)
+        load(trainer.model_wrapped, folder, adapter=adapter, timeout=trainer.args.ddp_timeout)
 
 
 def _stock_groups(trainer: Any) -> list[list[Any]]:

@@ -15,7 +15,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.trainer import PREFIX_CHECKPOINT_DIR, TRAINING_ARGS_NAME
 
-import zeroload
 from zeroload.core.catalog import Location
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced
@@ -26,6 +25,8 @@ from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapters
 from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, is_supported
+from zeroload.ops.save import save
+from zeroload.ops.stream import state_dict
 from zeroload.ranks.group import RankGroup
 from zeroload.storage import fs
 from zeroload.storage.drafts import DRAFT_PREFIX
@@ -57,13 +58,13 @@ def adapter_folders(model: Any, folder: Path) -> list[tuple[str | None, Path]]:
 
 
 def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> None:
-    save = partial(zeroload.save, model, timeout=trainer.args.ddp_timeout)
+    save_to = partial(save, model, timeout=trainer.args.ddp_timeout)
     for adapter, place in adapter_folders(model, folder):
         with_state = resumable and place == folder
         overwrite = _may_overwrite(group_of(trainer, "save_model"), model, place)
         with schedule_in_engine(trainer) if with_state else nullcontext():
             elsewhere = _frozen_adapters(engines.unwrap(model)[0], but=adapter) if with_state else None
-            save(place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=_without(elsewhere))
+            save_to(place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=_without(elsewhere))
 
 
 def _frozen_adapters(module: Any, but: str | None) -> set[str]:
@@ -137,7 +138,7 @@ def save_by_subclass(trainer: Any, folder: Path) -> None:
     """Hand a subclass's `_save` the gathered state dict, as the stock Trainer does, on the ranks that write."""
     model = trainer.model_wrapped if getattr(trainer, "deepspeed", None) is None else trainer.deepspeed
     module, args = engines.unwrap(model)[0], trainer.args
-    state = zeroload.state_dict(
+    state = state_dict(
         model,
         rank=None if args.save_on_each_node else 0,
         rename=_without(_frozen_base(module)),
@@ -206,7 +207,7 @@ def _is_partitioned_and_supported(model: Any, what: str) -> bool:
 def accelerate_get_state_dict(accelerator: Any, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_partitioned_and_supported(model, "get_state_dict"):
         return original(model, *args, **kwargs)
-    return zeroload.state_dict(model, timeout=TIMEOUT_SECONDS) or None
+    return state_dict(model, timeout=TIMEOUT_SECONDS) or None
 
 
 def accelerate_save_model(
@@ -221,7 +222,7 @@ def accelerate_save_model(
         original(model, save_directory, max_shard_size, safe_serialization)
         return
     # Accelerate writes a bare state dict, and inside another module no model is taken for transformers' or PEFT's.
-    zeroload.save(
+    save(
         torch.nn.ModuleDict({"inner": engines.unwrap(model)[0]}),
         save_directory,
         rename={"inner.": ""},
