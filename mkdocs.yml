@@ -28,6 +28,7 @@ nav:
       - CHANGELOG.md
   - Development:
       - docs/how-it-works.md
+      - CONTRIBUTING.md
 
 theme:
   name: material
