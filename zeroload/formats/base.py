@@ -43,14 +43,6 @@ class Entry(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEMSIZE[self.dtype]
 
-    def around(self, offset: int, nbytes: int) -> tuple[int, int]:
-        """How many of its bytes lie before and after the `nbytes` from element `offset` on."""
-        before = offset * ITEMSIZE[self.dtype]
-        after = self.nbytes - before - nbytes
-        if before < 0 or after < 0:
-            raise ValueError(f"{nbytes:,} bytes from element {offset:,} don't fit in {self.names[0]}.")
-        return before, after
-
 
 class Extras(NamedTuple):
     """What a checkpoint's first file holds besides tensors."""

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from zeroload.core.catalog import Location
 from zeroload.core.errors import CheckpointError, UnsupportedError
+from zeroload.core.patching import without_collections
 from zeroload.formats import folder as folders
 from zeroload.formats import ownership, tags
 from zeroload.formats.base import parse_json
@@ -69,6 +70,7 @@ class Destination:
         self._is_folder = format_of(self.path) is None
         self._home = self.path if self._is_folder else self.path.parent
         self._is_read_first = self._is_folder or self.path.name in folders.ALL_POINTS
+        self._parsed: ownership.Parsed = {}
         self.notes: list[str] = []
         self.dispensable: Callable[[list[str], Collection[str]], Collection[str]] = lambda old, new: ()
         """Of an old checkpoint's names, those that the model's library ignores, or reads as one of the new names."""
@@ -114,7 +116,8 @@ class Destination:
         with self._writing(UNTOUCHED):
             journal = Journal([before, layout.identity], files).encode() if self._is_folder else b""
             transaction.prepare(receipts, side_files, journal)
-            if self._is_read_first and not self._history and folders.TAG_MARKER in names:
+            is_over_a_tag = self._is_read_first and not self._history and folders.TAG_MARKER in names
+            if is_over_a_tag and (marker := tags.read_marker(self._home)) and marker.stamps:
                 # An export in the run's folder shows by this tag's marker that it is the newer. From now on it isn't.
                 transaction.put(folders.TAG_MARKER, fs.read_bytes(self._home / folders.TAG_MARKER) + b"\n")
         with self._writing("It holds the whole old weights or the whole new ones."):
@@ -182,6 +185,7 @@ class Destination:
         except OSError as error:
             raise cannot_write(self.path, error, outcome) from error
 
+    @without_collections()
     def _judge(
         self, layout: Layout, side_files: Mapping[str, bytes], flaws: Flaws
     ) -> tuple[Save, str | None, list[str]]:
@@ -206,16 +210,18 @@ class Destination:
 
     def _weights_there(self, layout: Layout, names: set[str], flaws: Flaws) -> list[Save]:
         """In a reader's order, and then any stray files that have the new ones' names."""
-        found = ownership.saves_in(self._home, names, flaws) if self._is_folder else []
+        found = ownership.saves_in(self._home, names, flaws, self._parsed) if self._is_folder else []
         strays = names.intersection(layout.sizes) if self._is_folder else {self.path.name}
         strays = strays.difference(*(one.files for one in found))
         paths = filter(fs.is_file, (self._home / name for name in sorted(strays)))
-        return found + [ownership.save_at(path, names, flaws) for path in paths]
+        return found + [ownership.save_at(path, names, flaws, self._parsed) for path in paths]
 
     def _candidate(self, save: Save, new: Save, is_visible: bool) -> Save:
         """Another tool's weights that readers pass over, before and after this save, are not in its way."""
         entries = [name for name in folders.ALL_POINTS if name in (save.files[0], *new.files)]
         is_hidden = not is_visible and entries[1:] == [save.files[0]]
+        if save.shapes == new.shapes:
+            return replace(save, is_in_the_way=not is_hidden)
         old_names, new_names = ([name for names in one.shapes for name in names] for one in (save, new))
         dispensable = set(self.dispensable(old_names, set(new_names)))
         shapes = {names: shape for names, shape in save.shapes.items() if dispensable.isdisjoint(names)}
@@ -232,8 +238,8 @@ class Destination:
             is_shard = folders.SHARD.fullmatch(self.path.name) and any(n.endswith(folders.INDEX_SUFFIX) for n in names)
             if is_shard or home.name.startswith(folders.STATE_PREFIX):
                 yield Save(str(self.path), besides=("a part of a checkpoint of several files",))
-        for name in sorted(names.intersection(side_files)):
-            if not has_weights and not self._is_like(name, fs.read_bytes(home / name), side_files[name]):
+        for name in sorted(() if has_weights else names.intersection(side_files)):
+            if fs.is_file(home / name) and not self._is_like(name, fs.read_bytes(home / name), side_files[name]):
                 yield Save(str(home / name), besides=("other text than the model's file of that name",))
         if folders.CONFIG_NAME in side_files and has_weights:
             config, new = folders.read_config(home), json.loads(side_files[folders.CONFIG_NAME])

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError, shorten
+from zeroload.core.patching import without_collections
 from zeroload.core.runs import Run
 from zeroload.core.training import Training
 from zeroload.formats import folder as folders
@@ -31,6 +32,7 @@ _TAGS_OFFERED = 3
 _TAG_DEPTH = 2
 
 
+@without_collections()
 def read(path: Location, *, key: str | None = None, tag: str | None = None, resuming: bool = False) -> Catalog:
     """Describe a file, an index or a folder. `key` picks a dict in a pickle, and `tag` one save of a run."""
     if key is not None and not isinstance(key, str):

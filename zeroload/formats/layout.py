@@ -15,6 +15,7 @@ from zeroload.core import limits
 from zeroload.core.catalog import Location
 from zeroload.core.dtypes import FLOAT8, FLOATS, ITEMSIZE
 from zeroload.core.errors import UnsupportedError, shorten
+from zeroload.core.patching import without_collections
 from zeroload.core.training import Training
 from zeroload.formats import plain, safetensors_file, training
 from zeroload.formats.base import Entry, Extras, Format, Frame
@@ -76,6 +77,7 @@ class Layout:
         return [self.folder / file.name for file in self.files]
 
 
+@without_collections()
 def plan(
     destination: Location,
     entries: Sequence[Entry],

@@ -6,11 +6,12 @@ new one's way, or provably ours. Each file is read alone, so that damage hides n
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zeroload.core import dtypes
 from zeroload.core.catalog import Catalog, Location
@@ -20,13 +21,16 @@ from zeroload.core.runs import Run
 from zeroload.formats import folder as folders
 from zeroload.formats import table, training
 from zeroload.storage import fs
-from zeroload.storage.base import SourceError, stays_inside
+from zeroload.storage.base import Description, File, SourceError, stays_inside
 
 # A script that is being tried out is started afresh into the same folder. A longer run that is, forgot to resume.
 _TRIAL_STEPS = 100
 # The bits of inf. Those of every NaN are greater, and those of every finite value are less, but for the sign.
 _INF_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 _CHUNK_ELEMENTS = 1 << 18
+# Up to here, Python is quicker than a call of NumPy.
+_FEW_ELEMENTS = 128
+_INTEGER_CODES: dict[int, Any] = {2: "h", 4: "i", 8: "q"}
 
 
 class Flaw(IntEnum):
@@ -91,7 +95,7 @@ def decide(candidates: Sequence[Save], staying: Sequence[Save], overwrite: bool 
     """Of the `candidates`, newest first, those that may go. `overwrite` gives up whatever is in the way."""
     staying, verdict = list(staying), Verdict([], [])
     for old in candidates:
-        lost = min((_lost(old, new) for new in staying or [Save("nothing")]), key=len)
+        lost = min((_lost(old, new) for new in staying), key=len)
         if old.is_in_the_way and lost and not overwrite:
             verdict.refusals.append(f"{old.label} holds {', and '.join(lost)}")
         elif old.is_in_the_way or (old.is_ours and not lost):
@@ -108,6 +112,15 @@ def _lost(old: Save, new: Save) -> list[str]:
         lost.append("training state, which only a save with resumable=True replaces")
     elif old.step is not None and new.step is not None and old.step > new.step + _TRIAL_STEPS * old.is_in_the_way:
         lost.append(f"step {old.step:,} of a run, and this job is at step {new.step:,} (did it resume?)")
+    if old.shapes != new.shapes:
+        lost += _lost_tensors(old, new)
+    if old.shapes and (worse := [name for name, flaw in new.flaws.items() if old.flaws.get(name, Flaw.NONE) < flaw]):
+        value = "NaN" if new.flaws[worse[0]] is Flaw.NAN else "inf"
+        lost.append(f"weights without {value}, which the new ones have in {shorten(worse)}")
+    return lost
+
+
+def _lost_tensors(old: Save, new: Save) -> list[str]:
     shapes = {name: shape for names, shape in new.shapes.items() for name in names}
     unwrapped = resolve_prefixes([name for names in old.shapes for name in names], shapes)
     absent, changed = [], {}
@@ -118,13 +131,9 @@ def _lost(old: Save, new: Save) -> list[str]:
         elif shape and found[0] and shape != found[0]:
             changed[names[0]] = shape, found[0]
     if absent:
-        lost.append(f"{len(absent):,} tensors that the new save lacks ({shorten(absent)})")
-    elif 2 * len(changed) > len(old.shapes) and not _is_grown_vocabulary(changed.values()):
-        lost.append(f"a model of other shapes ({shorten(changed)})")
-    if old.shapes and (worse := [name for name, flaw in new.flaws.items() if old.flaws.get(name, Flaw.NONE) < flaw]):
-        value = "NaN" if new.flaws[worse[0]] is Flaw.NAN else "inf"
-        lost.append(f"weights without {value}, which the new ones have in {shorten(worse)}")
-    return lost
+        return [f"{len(absent):,} tensors that the new save lacks ({shorten(absent)})"]
+    is_other = 2 * len(changed) > len(old.shapes) and not _is_grown_vocabulary(changed.values())
+    return [f"a model of other shapes ({shorten(changed)})"] if is_other else []
 
 
 def _is_grown_vocabulary(changes: Collection[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
@@ -139,13 +148,21 @@ class _Weights(NamedTuple):
     is_damaged: bool = False
 
 
-def saves_in(folder: Location, names: Collection[str], watched: Mapping[str, Flaw] = {}) -> list[Save]:
+Parsed = dict[Description, _Weights]
+"""Spares a second look the parsing of files that are still the same."""
+
+
+def saves_in(
+    folder: Location, names: Collection[str], watched: Mapping[str, Flaw] = {}, parsed: Parsed | None = None
+) -> list[Save]:
     """One for each entry point, in a reader's order. Flaws are looked for in the `watched` tensors."""
     entries = [name for name in folders.ALL_POINTS if name in names and not fs.is_folder(folder / name)]
-    return [save_at(folder / entry, names, watched) for entry in entries]
+    return [save_at(folder / entry, names, watched, parsed) for entry in entries]
 
 
-def save_at(entry: Location, names: Collection[str], watched: Mapping[str, Flaw] = {}) -> Save:
+def save_at(
+    entry: Location, names: Collection[str], watched: Mapping[str, Flaw] = {}, parsed: Parsed | None = None
+) -> Save:
     """A weights file or an index, with what belongs to it among the `names` beside it. It is ours if we wrote it."""
     folder, shards, is_damaged = entry.parent, [], False
     is_index = entry.name.endswith(folders.INDEX_SUFFIX)
@@ -158,7 +175,8 @@ def save_at(entry: Location, names: Collection[str], watched: Mapping[str, Flaw]
             is_damaged = True
         shards = [n for n in listed if n in names and n.endswith(folders.WEIGHTS_SUFFIXES) and fs.is_file(folder / n)]
         is_damaged = is_damaged or shards != listed
-    parts = fs.for_each(folder, lambda name: _weights(folder / name), shards if is_index else [entry.name])
+    known = {} if parsed is None else parsed
+    parts = fs.for_each(folder, lambda name: _weights(folder / name, known), shards if is_index else [entry.name])
 
     facts = [part.catalog.facts for part in parts]
     state_folder = next((one.state_folder for one in facts if one.state_folder), "")
@@ -200,27 +218,30 @@ def metadata_in_words(metadata: Mapping[str, str], tensors: Collection[str]) -> 
     return tuple(f"the metadata {key!r}" for key, value in metadata.items() if key != "format" and value not in tensors)
 
 
-def _weights(path: Location) -> _Weights:
-    nothing = Catalog(str(path))
-    is_named_as_weights = path.name in folders.ALL_POINTS or folders.SHARD.fullmatch(path.name)
+def _weights(path: Location, parsed: Parsed) -> _Weights:
     try:
         with fs.open(path) as file:
-            try:
-                format = table.recognise(file)
-            except CheckpointError:
-                format = None
-            if format and format.read_all:
-                return _Weights(*format.read_all(file))
-            if format:
-                catalog = format.read(file)
-                return _Weights(catalog, metadata_in_words(catalog.metadata, catalog.tensors))
-            if file.size and not is_named_as_weights and path.suffix != ".safetensors":
-                return _Weights(nothing, ("something other than weights",))
+            if file.description not in parsed:
+                parsed[file.description] = _parse(file)
+            return parsed[file.description]
     except (SourceError, UnsupportedError) as error:
-        return _Weights(nothing, (f"what zeroload can't read ({str(error).removesuffix('.')})",), True)
+        return _Weights(Catalog(str(path)), (f"what zeroload can't read ({str(error).removesuffix('.')})",), True)
     except CheckpointError:
-        pass
-    return _Weights(nothing, is_damaged=True)
+        return _Weights(Catalog(str(path)), is_damaged=True)
+
+
+def _parse(file: File) -> _Weights:
+    path, format = file.path, None
+    with contextlib.suppress(CheckpointError):
+        format = table.recognise(file)
+    if format and format.read_all:
+        return _Weights(*format.read_all(file))
+    if format:
+        catalog = format.read(file)
+        return _Weights(catalog, metadata_in_words(catalog.metadata, catalog.tensors))
+    is_named_as_weights = folders.is_weights_or_state(path.name) or path.suffix == ".safetensors"
+    is_other = file.size and not is_named_as_weights
+    return _Weights(Catalog(str(path)), ("something other than weights",) if is_other else (), not is_other)
 
 
 def _shapes(catalog: Catalog) -> Iterable[tuple[tuple[str, ...], tuple[int, ...] | None]]:
@@ -261,11 +282,16 @@ def _state(folder: Location, name: str, names: Collection[str]) -> tuple[list[st
 def flaw_in(data: memoryview | bytearray, dtype: str) -> Flaw:
     if dtype not in _INF_BITS or not len(data):
         return Flaw.NONE
-    import numpy
+    size = dtypes.ITEMSIZE[dtype]
+    if len(data) <= _FEW_ELEMENTS * size:
+        view, code = memoryview(data), _INTEGER_CODES[size]
+        signed, unsigned = max(view.cast(code)), max(view.cast(code.upper()))
+    else:
+        import numpy
 
-    size, largest = dtypes.ITEMSIZE[dtype], 0
-    values = numpy.frombuffer(data, f"u{size}")
-    for start in range(0, len(values), _CHUNK_ELEMENTS):  # The second pass finds it in the CPU's cache.
-        chunk = values[start : start + _CHUNK_ELEMENTS]
-        largest = max(largest, int(chunk.view(f"i{size}").max()), int(chunk.max()) - (1 << 8 * size - 1))
+        values, signed, unsigned = numpy.frombuffer(data, f"u{size}"), 0, 0
+        for start in range(0, len(values), _CHUNK_ELEMENTS):  # The second pass finds it in the CPU's cache.
+            chunk = values[start : start + _CHUNK_ELEMENTS]
+            signed, unsigned = max(signed, int(chunk.view(f"i{size}").max())), max(unsigned, int(chunk.max()))
+    largest = max(signed, unsigned - (1 << 8 * size - 1))
     return Flaw.NAN if largest > _INF_BITS[dtype] else Flaw.INF if largest == _INF_BITS[dtype] else Flaw.NONE

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 import struct
-import threading
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError
 from zeroload.formats.layout import Layout
 from zeroload.formats.ownership import Flaw, flaw_in
@@ -36,15 +36,15 @@ class Tally(NamedTuple):
 
 
 class Writer:
-    """One process's writes to the draft that gave `ticket`. Threads may share it."""
+    """One process's writes to the draft that gave `ticket`."""
 
     def __init__(self, layout: Layout, ticket: Any, heartbeat: Callable[[], None] = lambda: None) -> None:
         self.output = fs.writable(layout.folder).output(layout.folder, ticket, heartbeat)
         self.owned = set(layout.sizes)
         """The names of its own files. Where there are several writers, set it before the first write."""
         self._layout, self._files = layout, {file.name: file for file in layout.files}
-        self._lock = threading.Lock()
-        self._lacking = [entry.nbytes for entry in layout.entries]
+        self._sizes = [entry.nbytes for entry in layout.entries]
+        self._lacking = list(self._sizes)
         self._crcs = [0] * len(layout.entries)
         self._nbytes = 0
         self._flaws: set[tuple[Flaw, str]] = set()
@@ -55,33 +55,32 @@ class Writer:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self.output.close()
+        self.output.close()
 
     def write(self, index: int, offset: int, data: memoryview) -> None:
         """Write an entry's elements from `offset` on."""
         if not data.nbytes:
             return
         data, entry, (name, start) = data.cast("B"), self._layout.entries[index], self._layout.places[index]
-        before, after = entry.around(offset, len(data))
-        frame, crc = self._files[name].frame, 0
+        before, nbytes = offset * ITEMSIZE[entry.dtype], self._sizes[index]
+        if not 0 <= before <= nbytes - len(data):
+            raise ValueError(f"{len(data):,} bytes from element {offset:,} don't fit in {entry.names[0]}.")
         flaw = flaw_in(data, entry.dtype) if index < len(self._layout.weights) else Flaw.NONE
+        if flaw is Flaw.NAN or (flaw and not entry.is_buffer):  # A mask holds inf, and so may a best loss.
+            self._flaws.add((flaw, entry.names[0]))
+        self._open(name)
+        self._nbytes += len(data)
+        frame, crc = self._files[name].frame, 0
+        if not (frame.before or frame.closing):
+            return self.output.write(name, start + before, data)
         for done in range(0, len(data), _CHUNK_BYTES):
             chunk = data[done : done + _CHUNK_BYTES]
-            if frame.before or frame.closing:
-                crc = zlib.crc32(chunk, crc)
-            with self._lock:
-                self._open(name)
-                self.output.write(name, start + before + done, chunk)
-        crc = shift_crc(crc, after)
-        with self._lock:
-            if flaw is Flaw.NAN or (flaw and not entry.is_buffer):  # A mask holds inf, and so may a best loss.
-                self._flaws.add((flaw, entry.names[0]))
-            self._nbytes += len(data)
-            self._crcs[index] ^= crc
-            self._lacking[index] -= len(data)
-            if not self._lacking[index] and name in self.owned:  # At once, since a store's part waits for it.
-                self._frame(name, [index])
+            crc = zlib.crc32(chunk, crc)
+            self.output.write(name, start + before + done, chunk)
+        self._crcs[index] ^= shift_crc(crc, nbytes - before - len(data))
+        self._lacking[index] -= len(data)
+        if not self._lacking[index] and name in self.owned:  # At once, since a store's part waits for it.
+            self._frame(name, [index])
 
     def tally(self) -> Tally:
         crcs = int.from_bytes(struct.pack(f"<{len(self._crcs)}I", *self._crcs), "little")
@@ -105,9 +104,9 @@ class Writer:
     def _open(self, name: str) -> None:
         if name in self.owned and name not in self._unframed:
             file = self._files[name]
-            self._unframed[name] = set(file.entries)
+            self._unframed[name] = set(file.entries if file.frame.before or file.frame.closing else ())
             self.output.write(name, 0, file.frame.opening)
-            self._frame(name, [index for index in file.entries if not self._lacking[index]])
+            self._frame(name, [index for index in self._unframed[name] if not self._lacking[index]])
 
     def _frame(self, name: str, finished: Iterable[int]) -> None:
         """Write what could not be known until these entries were."""

@@ -76,7 +76,7 @@ def _host() -> str:
 
 
 class Output(ABC):
-    """One process's writes to the files of a draft. Its methods are for one thread at a time."""
+    """One process's writes to the files of a draft."""
 
     is_shareable = False
     """Whether several processes of one host may write to one file."""

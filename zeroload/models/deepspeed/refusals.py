@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from zeroload.core.errors import UnsupportedError, shorten
-from zeroload.models.deepspeed.layouts import Unsplit, class_names, pipeline
+from zeroload.models.deepspeed.layouts import PIPELINE, Unsplit, class_names
 from zeroload.models.deepspeed.optimizers import FlatGroup
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.transfer.buffers import Piece
@@ -38,7 +38,7 @@ def refuse_unsupported(
         for name, tensor in tensors:
             if layout := _tensor_layout(tensor, unsplit):
                 yield f"{layout} (seen at {name})"
-        if pipeline.NAME not in unsplit.layouts and any(_has_stages(getattr(owner, "mpu", None)) for owner in owners):
+        if PIPELINE not in unsplit.layouts and any(_has_stages(getattr(owner, "mpu", None)) for owner in owners):
             yield "pipeline parallelism other than PipelineModule's"
 
     tensors = list(tensors)
@@ -89,7 +89,7 @@ def _tensor_layout(tensor: Any, unsplit: Unsplit) -> str | None:
     marks = vars(tensor)
     if "quant_state" in marks or "SCB" in marks or hasattr(marks.get("ds_tensor"), "ds_quant_scale"):
         return "quantized weights"
-    if "ds_pipe_replicated" in marks and pipeline.NAME not in unsplit.layouts:
+    if "ds_pipe_replicated" in marks and PIPELINE not in unsplit.layouts:
         return "a pipeline's layers without their PipelineModule"
     if id(tensor) in unsplit.explained:
         return None
