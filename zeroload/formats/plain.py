@@ -26,7 +26,7 @@ from zeroload.core import limits
 from zeroload.core.catalog import BytesTensor, StoredTensor
 from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import UnsupportedError
-from zeroload.formats.torch.unpickling import Opaque, UnsafeKey
+from zeroload.formats.unpickling import Opaque, UnsafeKey
 from zeroload.formats.views import View
 
 AsStored = Callable[[object], StoredTensor | None]

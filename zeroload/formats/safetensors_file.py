@@ -15,7 +15,7 @@ from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import UnsupportedError
 from zeroload.formats import plain
 from zeroload.formats.base import Entry, Extras, Format, Frame, damaged, our_facts, parse_json
-from zeroload.formats.torch.unpickling import as_key
+from zeroload.formats.unpickling import as_key
 from zeroload.formats.views import Storage, View
 from zeroload.storage.base import File, stays_inside
 

@@ -23,7 +23,7 @@ from zeroload.core.training import MASTERS, Record, StateGroup, Training, with_f
 from zeroload.formats import plain, safetensors_file
 from zeroload.formats.base import read_json
 from zeroload.formats.rounding import refined
-from zeroload.formats.torch.unpickling import as_key
+from zeroload.formats.unpickling import as_key
 from zeroload.storage.base import File, RequestError, SourceError, stays_inside
 from zeroload.storage.fs import Files, exists, is_folder
 

@@ -19,7 +19,7 @@ from zeroload.core.names import without_inner_wrappers
 from zeroload.formats.base import head_of, refuse_impostor
 from zeroload.formats.deepspeed.flat import FlatGroup, Partition, Shapes
 from zeroload.formats.torch import torch_file
-from zeroload.formats.torch.unpickling import Opaque
+from zeroload.formats.unpickling import Opaque
 from zeroload.formats.views import View, span
 from zeroload.storage.base import File
 

@@ -16,7 +16,7 @@ from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.formats import nested
 from zeroload.formats.base import FolderFormat
 from zeroload.formats.torch import archive, torch_file
-from zeroload.formats.torch.unpickling import BadPickle, Global, Opaque, Unpickler, UnsafeKey
+from zeroload.formats.unpickling import BadPickle, Global, Opaque, Unpickler, UnsafeKey
 from zeroload.formats.views import Assembled, Block, Shape, tiles
 from zeroload.storage.base import Description, File, stays_inside
 from zeroload.storage.fs import Files, exists

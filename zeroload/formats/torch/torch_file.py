@@ -26,7 +26,7 @@ from zeroload.formats import nested
 from zeroload.formats.base import Entry, Extras, Format, Frame, our_facts, parse_json
 from zeroload.formats.plain import Array, Marked
 from zeroload.formats.torch import archive
-from zeroload.formats.torch.unpickling import BadPickle, Global, Opaque, ShortPickle, Unpickler
+from zeroload.formats.unpickling import BadPickle, Global, Opaque, ShortPickle, Unpickler
 from zeroload.formats.views import Signed, Storage, View, is_row_major, span
 from zeroload.storage.base import File
 
