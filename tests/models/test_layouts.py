@@ -203,11 +203,15 @@ def test_autotp_on_a_model_that_was_built_partitioned(tmp_path):
 
 
 @pytest.mark.ranks(2, hardware="cpu")
-def test_two_autotp_tensors_for_one_tie_are_refused():
+def test_two_autotp_tensors_for_one_tie_are_compared():
     engine, plain = Case("autotp", "0-fp32").engine(), Case("autotp", "0-fp32").plain()
     plain[3].up.weight = plain[1].up.weight
-    with all_raise(zeroload.UnsupportedError, "Exclude one of the names"):
+    with all_raise(zeroload.MismatchError, "one tensor in the model but differ"):
         zeroload.load(plain, engine)
+    values = torch.arange(plain[1].up.weight.numel()).view_as(plain[1].up.weight).float()
+    zeroload.load(engine, dict.fromkeys(["1.up.weight", "3.up.weight"], values), strict=False)
+    zeroload.load(plain, engine)
+    assert torch.equal(plain[3].up.weight, values)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

@@ -277,7 +277,7 @@ def test_it_has_the_options_of_save():
     def defaults(function):
         return {name: given.default for name, given in inspect.signature(function).parameters.items()}
 
-    own = defaults(zeroload.save_async) | save._Options._field_defaults
+    own = defaults(save._Options) | defaults(zeroload.save_async)
     assert own == defaults(zeroload.save) | {"save_options": inspect.Parameter.empty}
 
 
