@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from zeroload.core import casting, dtypes
 from zeroload.core.catalog import Location, StoredTensor, renamed_modules
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection, new_names
+from zeroload.core.patching import without_collections
 from zeroload.formats import plain
 from zeroload.formats.nested import is_extra_state
 from zeroload.models.hooks import (
@@ -26,7 +26,6 @@ from zeroload.models.hooks import (
     run_save_hooks,
 )
 from zeroload.models.model import EXTRA_STATE, LiveModel, own_tensors
-from zeroload.models.tensors import LiveTensor
 from zeroload.models.transformers.views import OutgoingView
 from zeroload.ranks.group import digest
 from zeroload.transfer.execute import Executor
@@ -76,69 +75,33 @@ class ModelState:
     ) -> None:
         """With a `destination`, it has the names and shapes that the model's library would save there."""
         self.dtype, self.selection = casting.parse_dtype(options.dtype), Selection(options.include, options.exclude)
-        rename, selection = options.rename, self.selection
-        view = OutgoingView(
-            model, executor, options.adapter, options.merge_lora, destination, rename is not None, resumable
-        )
-        self.view = view
-        self._executor = executor
+        renamed = options.rename is not None
+        self.view = OutgoingView(model, executor, options.adapter, options.merge_lora, destination, renamed, resumable)
+        self._model, self._executor = model, executor
         model.join(executor.group)
         self.hooked = hooked_roots(model, has_save_hooks)
         exact = self.dtype in ("float32", "float64")
         if exact:
             model.deepspeed.require_masters()
-        reading = functools.cache(functools.partial(LiveTensor.reading, exact=exact))
+        with without_collections():
+            self._sources = {tensor: tensor.reading(exact) for tensor in model.tensors}
         self._run_hooks = functools.lru_cache(1)(
-            lambda root: run_save_hooks(model, executor, self.hooked[root], reading)
+            lambda root: run_save_hooks(model, executor, self.hooked[root], self._sources.__getitem__)
         )
-
-        state = self._state(model, reading, math.inf if keep_computed else KEPT_BYTES)
-        state = view.state(state, self.dtype)
-        live = {region.data: tensor for tensor in model.tensors for region in reading(tensor).regions}
-        selected = selection.of(state)
-        selection.require_matches([*state, *model.by_name])
-        if options.trainable_only:
-            frozen = {id(reading(t)) for t in model.tensors if t.is_parameter and not t.tensor.requires_grad}
-            selected = [name for name in selected if id(state[name]) not in frozen]
-        unfiltered, state = state, {name: state[name] for name in selected}
-        state = view.stored(state)
-        names = new_names(state, rename)
-        self.names = list(names.values())
-        executor.group.agree(names_to_write=f"{len(names)} names, {digest(names)}")
-
-        # Load hooks may ask which version of their module wrote a file.
-        versioned = {p[:-1]: m._version for p, m in model.modules.items() if m._version != 1 or has_load_hooks(p, m)}
-        of_all = model.of_all_ranks(executor.group, "the modules' versions", versioned)
-        versioned = {module: version for some in of_all for module, version in some.items()}
-        self.versions = renamed_modules(versioned, names)
         self.extra_state: dict[str, Any] = {}
         """Rank 0's, frozen as plain data."""
         self.not_plain: dict[str, Any] = {}
         """This rank's extra state that no file can hold."""
-        others = {names[name]: state[name] for name in names if not isinstance(state[name], Tensor)}
-        frozen_others = self._freeze(others)
-        by_source: dict[int, Exported] = {}
-        for old, name in names.items():
-            value = state[old]
-            if name in others:
-                if name not in frozen_others:
-                    self.not_plain[name] = value
-                    continue
-                if not isinstance(frozen_others[name], StoredTensor):
-                    self.extra_state[name] = frozen_others[name]
-                    continue
-                value = Tensor.of(frozen_others[name].shape, frozen_others[name], executor.everyone)
-            written = value.dtype if is_extra_state(old) else casting.saved_dtype(value.dtype, self.dtype)
-            read = [live[data] for data in value.origins() if data in live]
-            home = read[0].tensor.device if read else torch.device("cpu")
-            is_buffer = any(value is reading(tensor) and not tensor.is_parameter for tensor in read)
-            by_source.setdefault(id(value), Exported([], value, written, home, is_buffer)).names.append(name)
-        self.tensors = list(by_source.values())
-        casts = (
-            (name, state[name].dtype, by_source[id(state[name])].dtype)
-            for name in names
-            if id(state[name]) in by_source
-        )
+
+        unfiltered = self.view.state(self._state(math.inf if keep_computed else KEPT_BYTES), self.dtype)
+        state = self.view.stored(self._selected(unfiltered, options.trainable_only))
+        names = new_names(state, options.rename)
+        self.names = list(names.values())
+        executor.group.agree(names_to_write=f"{len(names)} names, {digest(names)}")
+        self.versions = renamed_modules(self._versions(), names)
+        exported = self._exported(state, names)
+        self.tensors = list(exported.values())
+        casts = ((n, value.dtype, exported[value].dtype) for n in names if isinstance(value := state[n], Tensor))
         casting.refuse_scaled_float8(casts, [*unfiltered, *state])
 
     def require_plain(self) -> None:
@@ -148,7 +111,9 @@ class ModelState:
                 "Have get_extra_state return numbers, text, lists, dicts and arrays, or leave it out with exclude=."
             )
 
-    def _state(self, model: LiveModel, reading: Callable[[Any], Tensor], kept_bytes: float) -> dict[str, Any]:
+    def _state(self, kept_bytes: float) -> dict[str, Any]:
+        """As `state_dict()` would give it, with a source in place of each tensor."""
+        model, reading = self._model, self._sources.__getitem__
         state: dict[str, Any] = {}
         under_hooks = {prefix for prefixes in self.hooked.values() for prefix in prefixes}
         with_extra_state = model.with_extra_state("get_extra_state")
@@ -175,6 +140,44 @@ class ModelState:
             return self._run_hooks(root)[name].regions[0].data.pieces[0].memory
 
         return Tensor.of(value.shape, Derived(value.dtype, again), value.regions[0].placement)
+
+    def _selected(self, state: dict[str, Any], trainable_only: bool) -> dict[str, Any]:
+        selected = self.selection.of(state)
+        self.selection.require_matches([*state, *self._model.by_name])
+        parameters = (
+            (tensor, source) for tensor, source in self._sources.items() if trainable_only and tensor.is_parameter
+        )
+        frozen = {id(source) for tensor, source in parameters if not tensor.tensor.requires_grad}
+        return {name: state[name] for name in selected if id(state[name]) not in frozen}
+
+    def _versions(self) -> dict[str, int]:
+        """Load hooks may ask which version of their module wrote a file."""
+        own = {p[:-1]: m._version for p, m in self._model.modules.items() if m._version != 1 or has_load_hooks(p, m)}
+        of_all = self._model.of_all_ranks(self._executor.group, "the modules' versions", own)
+        return {module: version for some in of_all for module, version in some.items()}
+
+    @without_collections()
+    def _exported(self, state: dict[str, Any], names: dict[str, str]) -> dict[Tensor, Exported]:
+        """Each distinct tensor. The other values go to `extra_state` or `not_plain`."""
+        frozen = self._freeze({name: state[old] for old, name in names.items() if not isinstance(state[old], Tensor)})
+        live = {region.data: tensor for tensor, source in self._sources.items() for region in source.regions}
+        found: dict[Tensor, Exported] = {}
+        for old, name in names.items():
+            value = state[old]
+            if isinstance(stored := frozen.get(name), StoredTensor):
+                value = Tensor.of(stored.shape, stored, self._executor.everyone)
+            if not isinstance(value, Tensor):
+                (self.extra_state if name in frozen else self.not_plain)[name] = frozen.get(name, value)
+                continue
+            if value not in found:
+                dtype = value.dtype if is_extra_state(old) else casting.saved_dtype(value.dtype, self.dtype)
+                read = next((live[data] for data in value.origins() if data in live), None)
+                is_buffer = read is not None and not read.is_parameter and value is self._sources[read]
+                found[value] = Exported(
+                    [], value, dtype, read.tensor.device if read else torch.device("cpu"), is_buffer
+                )
+            found[value].names.append(name)
+        return found
 
     def _freeze(self, values: dict[str, Any]) -> dict[str, Any]:
         frozen = {}

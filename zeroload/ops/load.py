@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -20,7 +21,6 @@ from zeroload.ops.matching import Checks, Pair, check_batch, match_batch, refuse
 from zeroload.ops.sources.opening import open_sources
 from zeroload.ops.sources.state import Batch, LoadOptions, OnMismatch, SourceState
 from zeroload.ranks.group import digest
-from zeroload.transfer import plan
 from zeroload.transfer.buffers import Buffer, Piece
 from zeroload.transfer.memory import as_stored
 from zeroload.transfer.tensors import Move
@@ -197,16 +197,19 @@ def _refuse_nothing(incoming: SourceState, report: LoadReport) -> None:
 def _moves(call: Call, pairs: list[Pair]) -> list[Move]:
     moves = [Move(name, source, tensor.target(), run) for name, source, tensor, run in pairs]
     call.executor.progress.expect(sum(move.nbytes for move in moves))
-    if any(map(plan.has_columns, moves)):
+    if any(move.has_columns for move in moves):
         call.note_exchange("the ranks traded the columns of tensor-parallel weights")
     origins = {origin for pair in pairs if not _is_own_weight(pair) for origin in pair.source.origins()}
     if in_memory := [origin for origin in origins if isinstance(origin, Buffer)]:
         # A source that is the model's own memory could be overwritten before it is read, as when layers swap places.
         written = {_home(piece) for pair in pairs for shard in pair.tensor.shards for piece in shard.pieces}
+        copies: dict[torch.Tensor, torch.Tensor] = {}
         for source in (source for source in in_memory if _home(source.pieces[0]) in written):
             if (piece := source.pieces[0]).file:
                 raise UnsupportedError("A model on NVMe can't be its own source. Save it, and load the file.")
-            source.pieces = [piece._replace(memory=piece.memory.detach().clone())]
+            if piece.memory not in copies:  # The parts of a split tensor share theirs.
+                copies[piece.memory] = piece.memory.detach().clone()
+            source.pieces = [piece._replace(memory=copies[piece.memory])]
     return moves
 
 

@@ -24,7 +24,7 @@ from zeroload.ops.sources.state import Batch, OnMismatch, SourceState
 from zeroload.transfer.buffers import Buffer
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.memory import same_values
-from zeroload.transfer.tensors import Derived, Move, Region, Sink, Tensor
+from zeroload.transfer.tensors import Move, Region, Sink, Tensor
 
 _INTEGERS = {"bool", "int8", "uint8", "int16", "int32", "int64"}
 _COMPLEX = {"complex64", "complex128"}
@@ -139,7 +139,7 @@ class Checks:
 
     def equal(self, name: str, source: Tensor, run: Run, reference: Tensor) -> None:
         """That a run of the source equals the reference. The ranks that hold the reference compare."""
-        if any(isinstance(region.data, Derived) for region in reference.regions):
+        if reference.has_derived:
             reference = Tensor.in_memory(self._executor.whole(name, reference), self._executor.everyone)
         target = reference.mapped(lambda one: self._comparing(name, one, source.dtype, one.shared_out(self._ranks)))
         self._moves.append(Move(name, source, target, run))

@@ -111,11 +111,24 @@ class Buffer:
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
         self.dtype = dtypes.from_torch(pieces[0].memory.dtype)
-        self.itemsize = max(piece.memory.element_size() for piece in pieces)
+        self.itemsize = max([piece.memory.element_size() for piece in pieces])
         """Of the most exact copy."""
 
     def picked(self, elements: Strided) -> Buffer:
         return Buffer([piece.picked(elements) for piece in self.pieces])
+
+    def host_bytes(self, run: Run, dtype: str) -> memoryview | None:
+        """A run's own memory, if that is its only copy, and a system call can take it as this type."""
+        piece = self.pieces[0]
+        if (
+            len(self.pieces) > 1
+            or dtype != self.dtype
+            or piece.weight
+            or not (piece.is_flat and device.is_host(piece.memory))
+        ):
+            return None
+        start = (piece.start + run.offset - piece.run.offset) * self.itemsize
+        return device.host_bytes(piece.memory)[start : start + run.length * self.itemsize]
 
     def direct_piece(self, run: Run, dtype: str) -> Piece | None:
         """One that a system call can fill with a run of this type."""

@@ -56,10 +56,9 @@ class Copier:
         self.bytes_read += run.length * itemsize
         buffer = target if in_place and isinstance(target, Buffer) else None
         # The usual load: the read is all that there is to do.
-        if buffer and len(buffer.pieces) == 1 and (piece := buffer.direct_piece(_shifted(run, shift), source.dtype)):
-            memory = device.host_bytes(piece.memory)
+        if buffer and (memory := buffer.host_bytes(_shifted(run, shift), source.dtype)) is not None:
             for chunk in run.chunks(READ_BYTES // itemsize):
-                into = memory[piece.locate(_shifted(chunk, shift)).offset * itemsize :][: chunk.length * itemsize]
+                into = memory[(chunk.offset - run.offset) * itemsize : (chunk.stop - run.offset) * itemsize]
                 self.reader.read_into(source, chunk.offset, into, once, partial(self._advance, chunk.length * weight))
             return
         for chunk in run.chunks(_chunk_length(task)):
@@ -72,25 +71,33 @@ class Copier:
 
     def copy(self, task: Task) -> None:
         """Copy now."""
-        source = task.source
+        source, target = task.source, task.target
         for chunk in task.run.chunks(_chunk_length(task)):
-            if isinstance(source, Buffer):
-                self._put(task, chunk, source.pieces[0].read(chunk, self.pool))
+            if isinstance(source, StoredTensor):
+                nbytes, slot = chunk.length * dtypes.ITEMSIZE[source.dtype], self.pool.lend()
+                source.read(chunk.offset, slot.bytes[:nbytes])
+                self._put_from_slot(task, chunk, slot, 0)
+                self.pool.give_back(slot)
+                self.bytes_read += nbytes
                 continue
-            assert isinstance(source, StoredTensor)
-            nbytes, slot = chunk.length * dtypes.ITEMSIZE[source.dtype], self.pool.lend()
-            source.read(chunk.offset, slot.bytes[:nbytes])
-            self._put_from_slot(task, chunk, slot, 0)
-            self.pool.give_back(slot)
-            self.bytes_read += nbytes
+            assert isinstance(source, Buffer)
+            if isinstance(target, Sink) and (data := source.host_bytes(chunk, target.dtype)) is not None:
+                self._hand_over(task, chunk, data)
+            else:
+                self._put(task, chunk, source.pieces[0].read(chunk, self.pool))
 
     def _put_from_slot(self, task: Task, chunk: Run, slot: Slot, start: int) -> None:
         target, dtype = task.target, task.source.dtype
-        if isinstance(target, Sink) and target.take and target.dtype == dtype:
-            target.take(_shifted(chunk, task.shift), slot.bytes[start : start + chunk.length * target.itemsize])
-            self._advance(chunk.length * task.weight)
+        if isinstance(target, Sink) and target.dtype == dtype:
+            self._hand_over(task, chunk, slot.bytes[start : start + chunk.length * target.itemsize])
         else:
             self._put(task, chunk, slot.values(start, chunk.length, dtypes.to_torch(dtype)))
+
+    def _hand_over(self, task: Task, chunk: Run, data: memoryview) -> None:
+        """Bytes that a sink can take as they are."""
+        if isinstance(task.target, Sink) and task.target.take:
+            task.target.take(_shifted(chunk, task.shift), data)
+        self._advance(chunk.length * task.weight)
 
     def _put(self, task: Task, chunk: Run, values: torch.Tensor) -> None:
         target, run, dtype = task.target, _shifted(chunk, task.shift), dtypes.to_torch(task.target.dtype)

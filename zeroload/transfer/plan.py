@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from zeroload.core.dtypes import ITEMSIZE
@@ -102,7 +103,7 @@ def plan(moves: Iterable[Move], rank: int, world: int) -> tuple[Schedule, dict[i
     for derived, parts in itertools.groupby((part for move in moves for part in _by_derived(move)), lambda p: p[0]):
         made = [planner.slot(derived)] if derived else []
         planner.schedule += map(Derive, made)
-        for in_columns, alike in itertools.groupby((move for _, move in parts), has_columns):
+        for in_columns, alike in itertools.groupby((move for _, move in parts), attrgetter("has_columns")):
             (planner.through_blocks if in_columns else planner.directly)(list(alike))
         planner.schedule += [Free(made)] if made else []
     return planner.schedule, {slot: data for data, slot in planner.slots.items()}
@@ -197,13 +198,9 @@ def _copy(name: str, source: _End, target: _End, run: Run) -> Copy:
     return Copy(run, name, source.slot, target.slot, shift, source.placement, receivers, dtype, sent_as)
 
 
-def has_columns(move: Move) -> bool:
-    return any(region.columns for end in (move.source, move.target) for region in end.regions)
-
-
 def _by_derived(move: Move) -> Iterator[tuple[Derived | None, Move]]:
     """Cut a move so that each part needs at most one derived tensor. Those that need the same one come together."""
-    if not any(isinstance(region.data, Derived) for region in move.source.regions):
+    if not move.source.has_derived:
         yield None, move
         return
     runs: dict[Derived | None, list[Run]] = {}

@@ -121,8 +121,7 @@ class Reader:
             self._finish_oldest()
 
     def _job_for(self, stored: StoredTensor, offset: int, nbytes: int) -> _Job:
-        job, extents = self._open, stored.extents(Run(offset, nbytes // dtypes.ITEMSIZE[stored.dtype])) or []
-        remote = extents[0][:2] if len(extents) == 1 and getattr(extents[0].file, "is_remote", False) else None
+        job, remote = self._open, _remote_place(stored, offset, nbytes)
         if job.reads and (job.remote != remote or job.nbytes + nbytes > pools.CHUNK_BYTES):
             self.cut()
             job = self._open
@@ -165,6 +164,15 @@ class Reader:
                 if waits is not None and _waits() > waits:
                     self._uses_threads = True
                 self._heartbeat()
+
+
+def _remote_place(stored: StoredTensor, offset: int, nbytes: int) -> tuple[Readable, int] | None:
+    """The object and the position of these bytes, if they lie side by side in a store."""
+    first = stored.extents(Run(offset, 1))
+    if not (first and getattr(first[0].file, "is_remote", False)):
+        return None
+    extents = stored.extents(Run(offset, nbytes // dtypes.ITEMSIZE[stored.dtype])) or []
+    return extents[0][:2] if len(extents) == 1 else None
 
 
 def _has_spare_cores(ranks: int) -> bool:

@@ -84,7 +84,7 @@ class Region(NamedTuple):
 
     def shared_out(self, ranks: Ranks) -> Placement:
         """A placement that has each element on just one rank that holds it, so that replicas share out the work."""
-        if self.placement != Placement(ranks):
+        if self.placement.share is not None or self.placement.ranks != ranks or len(ranks) == 1:
             return self.placement
         return Placement.even(ranks, self.run.length).shifted(-self.run.offset)
 
@@ -95,13 +95,18 @@ class Tensor:
     Names that are tied have the very same object.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: str, regions: Sequence[Region]) -> None:
-        self.shape, self.dtype, self.whole = shape, dtype, Run(0, math.prod(shape))
+    def __init__(self, shape: tuple[int, ...], dtype: str, regions: Sequence[Region], whole: Run | None = None) -> None:
+        self.shape, self.dtype, self.whole = shape, dtype, whole or Run(0, math.prod(shape))
         self.regions = regions if len(regions) < 2 else sorted(regions, key=lambda region: region.span.offset)
+        self.has_columns = self.has_derived = False
+        for region in regions:
+            self.has_columns |= region.columns is not None
+            self.has_derived |= isinstance(region.data, Derived)
 
     @staticmethod
     def of(shape: tuple[int, ...], data: Data, placement: Placement) -> Tensor:
-        return Tensor(shape, data.dtype, [Region(data, placement, Run(0, math.prod(shape)))])
+        whole = Run(0, math.prod(shape))
+        return Tensor(shape, data.dtype, (Region(data, placement, whole),), whole)
 
     @staticmethod
     def in_memory(values: torch.Tensor, placement: Placement) -> Tensor:
@@ -129,6 +134,8 @@ class Tensor:
     def within(self, run: Run) -> list[Region]:
         """The regions' parts of a run."""
         regions = self.regions
+        if run == self.whole:
+            return [region for region in regions if region.run.length]
         if len(regions) > 1:
             starts, reaches = self._bounds
             regions = regions[bisect.bisect_right(reaches, run.offset) : bisect.bisect_left(starts, run.stop)]
@@ -138,7 +145,7 @@ class Tensor:
         """A placement that has each element on just one rank: where it already lies, if one rule says that."""
         if len(self.regions) != 1 or (region := self.regions[0]).columns:
             return Placement.even(ranks, self.whole.length)
-        return region.shared_out(ranks).shifted(-region.at)
+        return region.shared_out(ranks).shifted(-region.at) if region.at else region.shared_out(ranks)
 
     def mapped(self, function: Callable[[Region], Region]) -> Tensor:
         """The same elements, somewhere else or in another type."""
@@ -147,10 +154,12 @@ class Tensor:
 
     def origins(self) -> set[Data]:
         """What is read in the end."""
-        found: set[Data] = set()
-        for data in {region.data for region in self.regions}:
-            inputs = data.inputs if isinstance(data, Derived) else ()
-            found.update(*(tensor.origins() for tensor in inputs) if inputs else [[data]])
+        found = {region.data for region in self.regions}
+        for derived in (
+            [data for data in found if isinstance(data, Derived) and data.inputs] if self.has_derived else ()
+        ):
+            found.remove(derived)
+            found.update(*(tensor.origins() for tensor in derived.inputs))
         return found
 
     def outline(self) -> Tensor:
@@ -172,6 +181,10 @@ class Move(NamedTuple):
     source: Tensor
     target: Tensor
     run: Run
+
+    @property
+    def has_columns(self) -> bool:
+        return self.source.has_columns or self.target.has_columns
 
     @property
     def nbytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -142,10 +143,15 @@ def move_gathered(executor: Executor, moves: Sequence[Move], writing: bool) -> s
         whole = Piece(executor.everyone, Run(0, parameter.numel()), parameter)
         return region._replace(data=Buffer([whole, *region.data.pieces[1:]]), placement=executor.everyone)
 
-    def nbytes(move: Move) -> int:
-        return max(move.nbytes, sum(one.ds_numel * one.element_size() for one in parameters([move])))
+    def nbytes(alike: list[Move]) -> int:
+        return max(alike[0].nbytes, sum(one.ds_numel * one.element_size() for one in parameters(alike[:1])))
 
-    for batch in batches(moves, nbytes, plan.BATCH_BYTES):
+    # The slices of one fused parameter go together, so that it is gathered once.
+    grouped = (
+        list(alike) for _, alike in itertools.groupby(moves, lambda move: [*map(id, parameters([move]))] or id(move))
+    )
+    for groups in batches(grouped, nbytes, plan.BATCH_BYTES):
+        batch = [move for alike in groups for move in alike]
         group.rendezvous(f"gathering {batch[0].name}")
         with partitions.gathered(parameters(batch), writing), group.together():
             executor.synchronize()

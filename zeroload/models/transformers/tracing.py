@@ -60,7 +60,9 @@ class Traced(torch.Tensor):
                 source = Tensor.of(shape, _derived(func, (args, kwargs), index, dtype), everyone)
             else:
                 source, first = Tensor.joined(shape, dtype, spans), spans[0][0]
-                source = first if (first.shape, first.regions) == (shape, source.regions) else source  # Ties stay ties.
+                source = (
+                    first if (first.shape, *first.regions) == (shape, *source.regions) else source
+                )  # Ties stay ties.
             traced.append(Traced(source, everyone))
         return tree_unflatten(traced, structure)
 

@@ -8,6 +8,7 @@ a job that resumes on the hosts that saved sends no weights at stage 3.
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -17,7 +18,7 @@ from typing import NamedTuple
 from zeroload.core import dtypes
 from zeroload.core.catalog import Catalog, Concatenated, Extent, Location, StoredTensor
 from zeroload.core.errors import RankError, UnsupportedError, shorten
-from zeroload.core.runs import Placement, Run, as_ranks
+from zeroload.core.runs import Placement, Ranks, Run, as_ranks
 from zeroload.formats import tags
 from zeroload.formats.deepspeed import checkpoint, states
 from zeroload.formats.deepspeed import states as zero_files
@@ -90,6 +91,7 @@ class ScatteredTag:
             group.heartbeat()
         self._parsed = {i: one for some in group.gather("parsing", parsed, self.describer) for i, one in some.items()}
         self._answering = True
+        self._rules: dict[Ranks, tuple[Ranks, int] | None] = {}
         self._kept: dict[StoredTensor, StoredTensor] = {}
 
     @staticmethod
@@ -144,12 +146,22 @@ class ScatteredTag:
             return Tensor.of(stored.shape, self._kept.get(stored, stored), Placement.on(self.describer))
         stored.own, regions = self._own, []
         for files, run, _ in stored.by_file():
-            owners = [self._owners[index] for index in files.ranks]
-            if len(owners) > 1 and owners == sorted(set(owners)):
-                regions.append(Region(stored, files._replace(ranks=as_ranks(owners)), run))
+            if files.share and (rule := self._owned_evenly(files.ranks)):
+                regions.append(Region(stored, Placement(rule[0], files.share * rule[1], files.start), run))
             else:
                 regions += [Region(stored, Placement.on(self._owners[at]), held) for at, held in files.holders(run)]
         return Tensor(stored.shape, stored.dtype, regions)
+
+    def _owned_evenly(self, files: Ranks) -> tuple[Ranks, int] | None:
+        """If rising ranks each own the same number of these files in turn: those ranks, and that number."""
+        if files not in self._rules:
+            turns = [(rank, len(list(own))) for rank, own in itertools.groupby(self._owners[at] for at in files)]
+            ranks, count = [rank for rank, _ in turns], turns[0][1]
+            is_even = all(more == count for _, more in turns[:-1]) and turns[-1][1] <= count
+            self._rules[files] = (
+                (as_ranks(ranks), count) if len(ranks) > 1 and is_even and ranks == sorted(set(ranks)) else None
+            )
+        return self._rules[files]
 
     def _size(self, index: int) -> int:
         return self._own[index].size if index in self._own else self._parsed[index][0]
