@@ -55,11 +55,13 @@ def test_an_install_works_outside_the_checkout(way, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("jobs")
 def test_the_demo():
     assert "bit for bit" in run(ROOT / "scripts" / "demo", env=os.environ | {"ZEROLOAD_VENV": sys.prefix})
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("jobs")
 def test_gpt2_on_8_ranks_under_the_deepspeed_launcher(tmp_path):
     def script(ranks, name, *arguments):
         launcher = [BIN / "deepspeed", "--num_gpus", ranks, "--master_port", free_port()]
@@ -73,6 +75,7 @@ def test_gpt2_on_8_ranks_under_the_deepspeed_launcher(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("jobs")
 def test_the_benchmark_runs_and_its_results_are_right(tmp_path):
     tables = run(sys.executable, ROOT / "scripts" / "benchmark.py", "--tiny", "--repeats", "1", "--folder", tmp_path)
     assert all(

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests.launch.test_launchers import HELLO, places
 from tests.support.cluster import ROOT, Cluster, run_together, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("jobs")]
 LAUNCH = ROOT / "launch"
 
 
