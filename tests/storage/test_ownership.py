@@ -97,6 +97,17 @@ def test_keep_leaves_the_last_tag_that_resumes(damaged, tmp_path):
     assert tags_in(tmp_path) - {"s3"} == {"s2", "export"}
 
 
+def test_a_tag_with_a_file_of_its_state_put_aside_goes_only_for_one_that_resumes(tmp_path):
+    tagged(tmp_path, "s1")
+    (moments,) = tmp_path.glob("s1/*/optimizer.exp_avg_sq.safetensors")
+    moments.rename(tmp_path / "aside")
+    before = catalog_of(tmp_path / "s1")
+    tagged(tmp_path, "export", resumable=False, keep=1)
+    assert catalog_of(tmp_path / "s1") == before
+    tagged(tmp_path, "s2", keep=1)
+    assert tags_in(tmp_path) == {"s2"}
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 def test_weights_that_are_not_finite_never_displace_the_last_that_are(value, dtype, tmp_path):

@@ -108,7 +108,7 @@ def decide(candidates: Sequence[Save], staying: Sequence[Save], overwrite: bool 
 def _lost(old: Save, new: Save) -> list[str]:
     """What `old` holds that `new` has no like of."""
     lost = [what for what in old.besides if what not in new.besides]
-    if old.step is not None and new.step is None:
+    if old.step is not None and (new.step is None or new.is_damaged):  # Part of a state is no stand-in for one.
         lost.append("training state, which only a save with resumable=True replaces")
     elif old.step is not None and new.step is not None and old.step > new.step + _TRIAL_STEPS * old.is_in_the_way:
         lost.append(f"step {old.step:,} of a run, and this job is at step {new.step:,} (did it resume?)")

@@ -220,11 +220,8 @@ class History:
             return None
         if same[: len(save.files)] != list(save.files):
             return None
-        # What has lost part of its training state is no stand-in for a tag that can be resumed.
         is_whole = all(name in same for name in marker.stamps or () if "/" in name)
-        return replace(
-            save, files=(*same, folders.TAG_MARKER), step=save.step if is_whole else None, flaws=marker.flaws
-        )
+        return replace(save, files=(*same, folders.TAG_MARKER), flaws=marker.flaws, is_damaged=not is_whole)
 
     def _is_as_written(self, folder: Location, name: str, marker: Marker) -> bool:
         if fs.is_link(folder / name) or not fs.is_file(folder / name):
