@@ -65,9 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     convert = commands.add_parser("convert", help="write a checkpoint as ordinary safetensors or torch files")
     convert.set_defaults(run=_convert)
     convert.add_argument("source", help=_SOURCE)
-    convert.add_argument(
-        "destination", help="a .safetensors, .bin, .pt or .pth file, or a folder; on a disk or at s3://"
-    )
+    suffixes = ", ".join(suffix for one in FORMATS.values() for suffix in one.suffixes)
+    convert.add_argument("destination", help=f"a file ({suffixes}) or a folder; on a disk or at s3://")
     convert.add_argument("--dtype", metavar="fp32|bf16|fp16", help="cast floating-point tensors (default: keep)")
     convert.add_argument("--format", choices=FORMATS, help="for a folder (default: safetensors)")
     convert.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="for a folder (default: 5GB)")

@@ -134,6 +134,24 @@ def test_an_export_stays_the_newer_until_the_tag_is_written_again(then, tmp_path
     assert_same(zeroload.open(run), weights(2))
 
 
+def test_a_tag_of_the_source_is_not_taken_for_the_new_one(tmp_path):
+    for seed in (1, 3):
+        convert(weights(seed), tmp_path / "run", tag=f"step{seed}")
+    with pytest.raises(ValueError, match=r"open\(source, tag='step1'\)"):
+        convert(tmp_path / "run", tmp_path / "out", tag="step1")
+    convert(tmp_path / "run", tmp_path / "out", tag="step3")
+    assert_same(zeroload.open(tmp_path / "out"), weights(3))
+
+
+def test_a_later_file_that_readers_would_pass_over_is_not_hidden_in_silence(tmp_path):
+    convert(weights(1), tmp_path)
+    convert(weights(1), tmp_path / "pytorch_model.bin")
+    assert_same(zeroload.open(tmp_path), weights(1))
+    convert(weights(2), tmp_path / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match=r"two saves, model\.safetensors and pytorch_model\.bin"):
+        zeroload.open(tmp_path)
+
+
 def test_an_export_that_differs_from_its_tag_where_no_sample_shows_it(tmp_path):
     table = torch.rand(9_999)
     convert({"table": table}, tmp_path)

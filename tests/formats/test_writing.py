@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from tests.formats.drafts import drafted, shuffled_runs
 from tests.formats.helpers import ALL_DTYPES, assert_same, loaded, noise, raw, read, weights, write
 from zeroload import CheckpointError, UnsupportedError
-from zeroload.formats import layout, writer
+from zeroload.formats import layout, table, writer
 
 TORCH_ONLY = ("torch.bits", "torch.complex32", "torch.complex128")
 IN_BOTH = [dtype for dtype in ALL_DTYPES if not str(dtype).startswith(TORCH_ONLY)]
@@ -118,6 +118,37 @@ def test_more_tensors_than_a_plain_zip_has_room_for(tmp_path, name):
     write(tmp_path / name, state)
     assert_same(load_file(tmp_path / name) if "safe" in name else torch.load(tmp_path / name), state)
     assert_same(loaded(tmp_path / name), state)
+
+
+@pytest.mark.parametrize("what", ["identity", "ties", "versions", "extra_state"])
+@pytest.mark.parametrize("format", table.FORMATS)
+def test_every_format_gives_back_what_it_is_given_or_refuses(format, what, tmp_path):
+    given = {"identity": {"save": "a", "after": "b"}, "versions": {"m": 2}, "extra_state": {"m._extra_state": [1]}}
+    entry = layout.Entry(("m.a", "m.b") if what == "ties" else ("m.a",), (2,), "float32")
+    extras = layout.Extras(**{what: given[what]} if what in given else {})
+    try:
+        frame = table.FORMATS[format].frame([entry], extras)
+    except UnsupportedError:
+        assert what != "identity"  # Every save may have one.
+        return
+    data, values = bytearray(frame.size), raw(torch.ones(2))
+    header = frame.before(0, zlib.crc32(values)) if frame.before else b""
+    end = frame.closing([zlib.crc32(values)]) if frame.closing else b""
+    for at, some in [
+        (0, frame.opening),
+        (frame.starts[0] - len(header), header + values),
+        (frame.size - len(end), end),
+    ]:
+        data[at : at + len(some)] = some
+    (tmp_path / "w").write_bytes(data)
+    found = read(tmp_path / "w")
+    assert list(found.ties().values()) == [list(entry.names)]
+    assert_same({"m.a": loaded(tmp_path / "w")["m.a"]}, {"m.a": torch.ones(2)})
+    assert (found.versions, found.extra_state) == (extras.versions, extras.extra_state)
+    assert (found.facts.writer, found.facts.save, found.facts.after) == (
+        "zeroload",
+        *map(extras.identity.get, given["identity"]),
+    )
 
 
 def test_shifted_crcs_add_up():

@@ -91,7 +91,14 @@ def test_transformers_reads_the_result_in_the_new_dtype(tmp_path, destination, f
     model.save_pretrained(tmp_path / "in", max_shard_size=2000)
     for name in ("tokenizer.json", "merges.txt", "notes.txt", "train.py"):
         (tmp_path / "in" / name).write_text(name)
-    report = convert(tmp_path / "in", tmp_path / destination, dtype=torch.bfloat16, format=format, max_shard_size=1000)
+    report = convert(
+        tmp_path / "in",
+        tmp_path / destination,
+        dtype=torch.bfloat16,
+        overwrite=True,
+        format=format,
+        max_shard_size=1000,
+    )
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / destination)
     assert_same(again.state_dict(), model.to(torch.bfloat16).state_dict())
     others = {"config.json", "generation_config.json", "tokenizer.json", "merges.txt"}

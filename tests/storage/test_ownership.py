@@ -361,12 +361,24 @@ def test_the_ties_that_safetensors_notes_in_its_metadata_are_no_loss(tmp_path):
         assert_same(saved, {"0.weight": model[0].weight.detach()})
 
 
+def test_a_cast_never_removes_its_own_source(tmp_path):
+    torch.save(weights(), tmp_path / "pytorch_model.bin")
+    for source in (tmp_path, tmp_path / "pytorch_model.bin", [weights(), tmp_path]):
+        refused(tmp_path, "the source itself", source, dtype="bf16")
+    run = tmp_path / "run"
+    convert(weights(), run, tag="exact")
+    convert(run, run, tag="half", dtype="bf16", keep=1)
+    assert tags_in(run) == {"exact", "half"}
+
+
 def test_converting_in_place(tmp_path):
     path = tmp_path / "ckpt.pt"
     torch.save({"model": weights(), "ema": weights(1), "epoch": 3}, path)
     refused(tmp_path, "ema", path, path, dtype="bf16")
     torch.save(weights(), path)
-    convert(path, path, dtype="bf16")
+    convert(path, path, dtype="fp32")
+    refused(tmp_path, "the source itself", path, path, dtype="bf16")
+    convert(path, path, dtype="bf16", overwrite=True)
     assert_same(torch.load(path), {name: value.bfloat16() for name, value in weights().items()})
 
 

@@ -84,6 +84,10 @@ class StoredTensor(ABC):
         self.read(offset, memoryview(data))
         return data
 
+    def chunks(self) -> Iterator[bytearray]:
+        """All its bytes, in pieces that stay in the CPU's cache. Tensors of one size are cut at the same elements."""
+        return (self.bytes_of(*run) for run in Run(0, self.numel).chunks(1 << 18))
+
     def extents(self, run: Run) -> list[Extent] | None:
         """Where the bytes of a run lie, in order. None if they are strided, compressed or computed."""
         return None
@@ -179,6 +183,8 @@ class Catalog(Generic[T]):
     close: Callable[[], None] = _nothing
     files: OpenFiles | None = None
     """Those that it is read from, if any."""
+    read_from: frozenset[tuple[Any, ...]] = frozenset()
+    """The versions of those files, also where it joins several sources."""
     facts: Facts = field(default_factory=Facts)
     checks: list[Callable[[], None]] = field(default_factory=list)
     """Each reads a whole file, and raises `CheckpointError` if its checksums don't match."""

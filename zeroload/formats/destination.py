@@ -74,6 +74,8 @@ class Destination:
         self.notes: list[str] = []
         self.dispensable: Callable[[list[str], Collection[str]], Collection[str]] = lambda old, new: ()
         """Of an old checkpoint's names, those that the model's library ignores, or reads as one of the new names."""
+        self.rounded_files: Collection[tuple[Any, ...]] = ()
+        """The versions of the files of which the save is a rounded copy."""
 
     def new_identity(self) -> Identity:
         stamps = tags.stamps_of_rival(self._home, self._names()) if self._is_read_first else []
@@ -123,7 +125,8 @@ class Destination:
         with self._writing("It holds the whole old weights or the whole new ones."):
             self._switch(transaction, layout, side_files, removed)
         try:
-            self.notes = self._history.record(new, transaction.heartbeat) if self._history else []
+            spared = () if self._overwrite else [list(version[1:]) for version in self.rounded_files]
+            self.notes = self._history.record(new, spared, transaction.heartbeat) if self._history else []
         except (OSError, CheckpointError) as error:
             raise CheckpointError(f"{self.path} is saved, but updating {self._run} failed: {error}") from error
 
@@ -199,6 +202,12 @@ class Destination:
         found = self._weights_there(layout, names, flaws)
         old = [self._candidate(one, new, is_visible=one is found[0]) for one in found]
         old += (replace(save, is_in_the_way=True) for save in self._others_in_the_way(names, side_files, bool(found)))
+        at_risk = {self._home / name for save in old if save.is_in_the_way or save.is_ours for name in save.files}
+        if sources := [
+            str(one.path) for one in self._parsed if one.version in self.rounded_files and one.path in at_risk
+        ]:
+            rounded = ("the source itself, at a precision that the new files lack",)
+            old += [Save(sources[0], besides=rounded, is_in_the_way=True)]
         verdict = ownership.decide(old, [new], self._overwrite)
         before = found[0].identity if found and found[0].files[0] in folders.ALL_POINTS else None
         if verdict.refusals:

@@ -50,7 +50,7 @@ def read(path: Location, *, key: str | None = None, tag: str | None = None, resu
     except BaseException:
         files.close()
         raise
-    catalog.files, catalog.close = files, files.close
+    catalog.files, catalog.close, catalog.read_from = files, files.close, frozenset(files.versions())
     return catalog
 
 
@@ -97,7 +97,7 @@ def _read_folder(files: Files, folder: Location, key: str | None, depth: int = 0
         if name := folders.entry_point(folder, names):
             catalog = _read_file(files, folder / name, key)
             catalog.config_dirs = [folder]
-            _require_none_hidden(folder, name, names)
+            _require_none_hidden(folder, name, names, catalog)
             has_rival = key is None and (zero_files.is_tag(names) or not names.isdisjoint(tags.POINTERS))
             return _own_or_tag(files, folder, names, catalog, depth, resuming) if has_rival else catalog
         if format := next((one for one in table.FOLDER_FORMATS if one.recognises(names)), None):
@@ -127,13 +127,28 @@ def _read_folder(files: Files, folder: Location, key: str | None, depth: int = 0
     raise CheckpointNotFoundError(f"There is no checkpoint in {folder}: it holds {shorten(held) or 'nothing'}.")
 
 
-def _require_none_hidden(folder: Location, entry: str, names: set[str]) -> None:
-    """A save of ours removes the other form of its weights, so only a copy that deletes nothing leaves both."""
-    index = entry + folders.INDEX_SUFFIX
-    if index in names and not any(name.startswith(DRAFT_PREFIX) for name in names):
-        hidden = ownership.save_at(folder / index, names)
-        if hidden.is_ours and not hidden.is_damaged:
-            raise SourceError(f"{folder} holds two saves, {entry} and {index}. Remove the older, or pass one's path.")
+def _require_none_hidden(folder: Location, entry: str, names: set[str], seen: Catalog) -> None:
+    """A save to a folder removes its other weights. A copy that deletes nothing, or a save of one file, leaves both."""
+    if any(name.startswith(DRAFT_PREFIX) for name in names):
+        return
+    for name in (name for name in folders.ENTRY_POINTS if name in names and name != entry):
+        if name == entry + folders.INDEX_SUFFIX:
+            hidden = ownership.save_at(folder / name, names)
+            is_rival = hidden.is_ours and not hidden.is_damaged
+        else:
+            is_rival = seen.facts.writer == "zeroload" and _is_later_save(folder / name, folder / entry, seen)
+        if is_rival:
+            raise SourceError(f"{folder} holds two saves, {entry} and {name}. Remove the older, or pass one's path.")
+
+
+def _is_later_save(path: Location, entry: Location, seen: Catalog) -> bool:
+    """Whether it is ours, has other weights, and may be the newer. An ETag tells no time."""
+    with contextlib.suppress(ZeroloadError):
+        time, entry_time = fs.stamp(path)[1], fs.stamp(entry)[1]
+        if isinstance(time, str) or time >= entry_time:
+            with contextlib.closing(read(path)) as hidden:
+                return hidden.facts.writer == "zeroload" and 1 not in (_likeness(seen, hidden), _likeness(hidden, seen))
+    return False
 
 
 def _read_tag(

@@ -116,7 +116,8 @@ def plan(
     if state:
         if implied or chosen.name != "safetensors":
             raise ValueError(
-                f"A resumable save is a folder of safetensors, so it can't be {destination} as {chosen.name}."
+                f"A resumable save is a folder of safetensors files, and {destination} would be "
+                f"{'one file' if implied else f'a folder of {chosen.name} files'}. Name a folder, and leave format out."
             )
         entries, state_files = _state_files(identity.save, state, entries, shard_bytes)
         files = state_files + files

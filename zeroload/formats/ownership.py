@@ -17,7 +17,6 @@ from zeroload.core import dtypes
 from zeroload.core.catalog import Catalog, Location
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.names import resolve_prefixes
-from zeroload.core.runs import Run
 from zeroload.formats import folder as folders
 from zeroload.formats import table, training
 from zeroload.storage import fs
@@ -255,8 +254,7 @@ def _flaws(catalog: Catalog, watched: Mapping[str, Flaw]) -> Iterable[tuple[str,
     for name, theirs in watched.items():
         if name in catalog.tensors:
             tensor = catalog.tensors[name]
-            runs = Run(0, tensor.numel).chunks(_CHUNK_ELEMENTS)
-            found = (flaw_in(tensor.bytes_of(*run), tensor.dtype) for run in runs)
+            found = (flaw_in(data, tensor.dtype) for data in tensor.chunks())
             flaw = theirs if is_better or any(one >= theirs for one in found) else Flaw.NONE
             is_better = is_better or flaw < theirs
             yield name, flaw

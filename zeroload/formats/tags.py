@@ -14,7 +14,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -160,8 +160,11 @@ class History:
         others = [self._run / name for name in self._folders() if name != self._tag]
         fs.for_each(self._run, self._clear_up, [self._run, *others])
 
-    def record(self, new: Save, heartbeat: Callable[[], None]) -> list[str]:
-        """Once the tag is published. Returns notes on the tags that stay in spite of `keep`."""
+    def record(self, new: Save, spared: Collection[object], heartbeat: Callable[[], None]) -> list[str]:
+        """Once the tag is published. Returns notes on the tags that stay in spite of `keep`.
+
+        So does a tag that has a file with one of the `spared` stamps.
+        """
         folder, markers = self._run / self._tag, self._markers()
         run = self._here
         with contextlib.suppress(CheckpointError):  # A run that was moved goes on under its first place's name.
@@ -173,6 +176,9 @@ class History:
         fs.put(folder / folders.TAG_MARKER, json.dumps(marker).encode() + b"\n")
         fs.put(self._run / "latest", self._tag.encode())
         markers.pop(self._tag, None)
+        markers = {
+            tag: one for tag, one in markers.items() if not any(s in spared for s in (one.stamps or {}).values())
+        }
         if self._keep is None or len(markers) < self._keep:
             return []
         return self._prune(markers, run, new, self._keep - 1, heartbeat)

@@ -16,9 +16,7 @@ from typing import Any, NoReturn
 
 from zeroload.core import limits
 from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
-from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
-from zeroload.core.runs import Run
 from zeroload.core.training import MASTERS, Record, StateGroup, Training, with_fused_counts
 from zeroload.formats import plain, safetensors_file
 from zeroload.formats.base import read_json
@@ -30,7 +28,6 @@ from zeroload.storage.fs import Files, exists, is_folder
 VERSION = 2
 RECORD_NAME = "state.json"
 _SINCE_VERSION_2 = {"default_lr", "helpers", "sampled", "save"}
-_CHUNK_BYTES = 4 * limits.MIB
 
 
 def encode(record: Record, files: Mapping[str, list[str]]) -> bytes:
@@ -141,10 +138,7 @@ def attach(files: Files, folder: Location, catalog: Catalog) -> None:
 
 
 def checksum(tensor: StoredTensor) -> int:
-    crc = 0
-    for run in Run(0, tensor.numel).chunks(_CHUNK_BYTES // ITEMSIZE[tensor.dtype]):
-        crc = zlib.crc32(tensor.bytes_of(*run), crc)
-    return crc
+    return functools.reduce(lambda crc, data: zlib.crc32(data, crc), tensor.chunks(), 0)
 
 
 def encode_row(frozen: Any) -> bytes:

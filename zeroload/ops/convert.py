@@ -8,7 +8,7 @@ import time
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from zeroload.core import casting
+from zeroload.core import casting, dtypes
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection
@@ -23,6 +23,7 @@ from zeroload.formats.destination import Destination
 from zeroload.ops import open
 from zeroload.ops.drafting import Prepared, write_and_publish
 from zeroload.ranks.group import RankGroup
+from zeroload.storage import fs
 from zeroload.storage.fs import exists
 from zeroload.transfer import reader
 from zeroload.transfer.execute import Executor
@@ -83,6 +84,9 @@ def convert(
     with open.open(source, rename=rename) as opened, closing(Progress("zeroload.convert", progress)) as bar:
         catalog, chosen = opened._catalog, include is not None or exclude is not None
         stored, entries, extras = _described(catalog, selection, wanted, chosen)
+        _refuse_another_tag(source, tag, catalog)
+        if not resumable and any(dtypes.rounds(t.dtype, entry.dtype) for t, entry in zip(stored, entries, strict=True)):
+            target.rounded_files = catalog.read_from
         state = _training(catalog, selection, entries, chosen) if resumable else None
         is_adapter = bool(catalog.facts.adapter)
         layout = layouts.plan(
@@ -130,6 +134,15 @@ def _described(
     if not entries and not extra_state:
         raise CheckpointError(f"There is nothing to write: {catalog.label} has no tensors, or rename drops them.")
     return [*entries], [*entries.values()], layouts.Extras(extra_state, catalog.versions, metadata=catalog.metadata)
+
+
+def _refuse_another_tag(source: Any, tag: str | None, catalog: Catalog) -> None:
+    run = fs.find(source) if tag is not None and isinstance(source, str | os.PathLike) else None
+    if run and str(tag) != catalog.facts.tag and fs.is_folder(run / str(tag)):
+        raise ValueError(
+            f"tag={tag!r} names the new save, and the weights would come from {catalog.label}. To convert the tag "
+            f"of that name, pass zeroload.open(source, tag={tag!r}) as the source."
+        )
 
 
 def _refuse_metadata(catalog: Catalog, format: str) -> None:

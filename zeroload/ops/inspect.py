@@ -8,18 +8,13 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from zeroload.core.catalog import Catalog, Facts, StoredTensor
 from zeroload.core.errors import CheckpointError, shorten
-from zeroload.core.runs import Run
 from zeroload.formats import plain, rounding
 from zeroload.formats.nested import is_extra_state
-
-# A megabyte of float32, which stays in the CPU's cache through a few passes.
-_CHUNK_ELEMENTS = 1 << 18
 
 
 def describe(catalog: Catalog, check: bool) -> dict[str, Any]:
@@ -82,7 +77,7 @@ def _damage(catalog: Catalog) -> list[str]:
             problems.append(str(error))
     for tensor, names in catalog.ties().items():
         try:
-            if not all([_is_finite(data, tensor.dtype) for data in _chunks(tensor)]):  # noqa: C419 - read it all
+            if not all([_is_finite(data, tensor.dtype) for data in tensor.chunks()]):  # noqa: C419 - read it all
                 not_finite.append(names[0])
         except CheckpointError as error:
             problems.append(str(error))
@@ -157,7 +152,7 @@ def _canonical(extra_state: object) -> str:
 
 def _distance(a: StoredTensor, b: StoredTensor) -> float:
     largest = 0.0
-    for one, other in zip(_chunks(a), _chunks(b), strict=True):
+    for one, other in zip(a.chunks(), b.chunks(), strict=True):
         if a.dtype == b.dtype and one == other:
             continue
         import numpy
@@ -173,8 +168,3 @@ def _distance(a: StoredTensor, b: StoredTensor) -> float:
             # Integers past 2**53 can differ and still be one float.
             largest = max(largest, math.inf if numpy.isnan(gaps).any() else float(gaps.max()) or 1.0)
     return largest
-
-
-def _chunks(tensor: StoredTensor) -> Iterator[bytearray]:
-    for run in Run(0, tensor.numel).chunks(_CHUNK_ELEMENTS):
-        yield tensor.bytes_of(*run)

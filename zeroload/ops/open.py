@@ -163,6 +163,7 @@ def _merged(parts: list[Catalog]) -> Catalog:
                 merged.notes.append(
                     f"{part.label} overrides only some of {shorten(names)}, so they are tied no longer."
                 )
+        merged.read_from |= part.read_from
         merged.checks += part.checks
         merged.config_dirs += part.config_dirs
         merged.unhooked = merged.unhooked.difference(part.tensors) | part.unhooked

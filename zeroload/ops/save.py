@@ -27,6 +27,7 @@ from zeroload.ops.drafting import Prepared, write_and_publish
 from zeroload.ops.snapshot import take_snapshot
 from zeroload.ops.training.resumable import training_state
 from zeroload.ranks import background
+from zeroload.storage.urls import shown
 from zeroload.transfer.execute import Executor
 
 
@@ -152,7 +153,7 @@ def save_async(
         writers.keep_connection()
         return _report(call, prepared, hooked)
 
-    return background.start(f"save_async to {prepared.destination.path}", str(options.destination), write)
+    return background.start(f"save_async to {prepared.destination.path}", shown(options.destination), write)
 
 
 def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:

@@ -36,6 +36,7 @@ from zeroload.ops.sources.scattering import ScatteredTag
 from zeroload.ranks import background
 from zeroload.ranks.group import name_ranks
 from zeroload.storage import fs
+from zeroload.storage.urls import shown
 from zeroload.transfer import buckets
 from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor
 from zeroload.transfer.tensors import Tensor
@@ -68,7 +69,7 @@ def open_sources(
 def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
     group, step = call.group, wanted.step
     if isinstance(source, str | os.PathLike):
-        background.wait_for_pending_save(source)
+        background.wait_for_pending_save(shown(source))
     mine, path = _look(call, source, wanted)
     mine, outcome = headers.survey(group, step, mine, path, wanted, functools.partial(_read, call, path, wanted))
     found, note, catalog, training, problem = outcome.ranks, mine.kind, mine.catalog, mine.training, mine.problem
