@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tests.support.engines import all_raise, from_all_ranks
 from zeroload import CheckpointError
 from zeroload.core.catalog import BytesTensor
-from zeroload.core.progress import Progress
+from zeroload.core.reports import Progress
 from zeroload.core.runs import Placement, Run
 from zeroload.ranks.group import RankGroup
 from zeroload.transfer import buckets, exchange

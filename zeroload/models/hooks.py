@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from zeroload.core import casting, dtypes
+from zeroload.core import dtypes
 from zeroload.core.errors import MismatchError
 from zeroload.core.runs import Placement, Run
 from zeroload.models import wrappers
@@ -272,8 +272,8 @@ def run_load_hooks(
 
 def _require_range(name: str, held: StandIn, value: torch.Tensor) -> None:
     """Once a hook has computed with a stand-in, a copy into it casts at once, where the load's own check can't see."""
-    may_overflow = held._value is not None and casting.overflow_limit(value.dtype, held.dtype)
-    if may_overflow and casting.overflows(value.cpu().reshape(-1), held.dtype):
+    may_overflow = held._value is not None and dtypes.overflow_limit(value.dtype, held.dtype)
+    if may_overflow and dtypes.overflows(value.cpu().reshape(-1), held.dtype):
         raise MismatchError(
             f"Finite values of {name} are too large for {held.dtype}. Give the model a type with a wider range, or "
             "load another checkpoint."

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from zeroload.core import casting, dtypes
+from zeroload.core import dtypes
 from zeroload.core.catalog import Location, StoredTensor, renamed_modules
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection, new_names
@@ -74,7 +74,7 @@ class ModelState:
         keep_computed: bool = False,
     ) -> None:
         """With a `destination`, it has the names and shapes that the model's library would save there."""
-        self.dtype, self.selection = casting.parse_dtype(options.dtype), Selection(options.include, options.exclude)
+        self.dtype, self.selection = dtypes.parse_dtype(options.dtype), Selection(options.include, options.exclude)
         renamed = options.rename is not None
         self.view = OutgoingView(model, executor, options.adapter, options.merge_lora, destination, renamed, resumable)
         self._model, self._executor = model, executor
@@ -102,7 +102,7 @@ class ModelState:
         exported = self._exported(state, names)
         self.tensors = list(exported.values())
         casts = ((n, value.dtype, exported[value].dtype) for n in names if isinstance(value := state[n], Tensor))
-        casting.refuse_scaled_float8(casts, [*unfiltered, *state])
+        dtypes.refuse_scaled_float8(casts, [*unfiltered, *state])
 
     def require_plain(self) -> None:
         if self.not_plain:
@@ -170,7 +170,7 @@ class ModelState:
                 (self.extra_state if name in frozen else self.not_plain)[name] = frozen.get(name, value)
                 continue
             if value not in found:
-                dtype = value.dtype if is_extra_state(old) else casting.saved_dtype(value.dtype, self.dtype)
+                dtype = value.dtype if is_extra_state(old) else dtypes.saved_dtype(value.dtype, self.dtype)
                 read = next((live[data] for data in value.origins() if data in live), None)
                 is_buffer = read is not None and not read.is_parameter and value is self._sources[read]
                 found[value] = Exported(

@@ -12,8 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from zeroload.core.progress import Progress
-from zeroload.core.reports import LoadReport
+from zeroload.core.reports import LoadReport, Progress
 from zeroload.models.deepspeed.backend import move_gathered
 from zeroload.models.model import LiveModel
 from zeroload.ranks.group import RankGroup

@@ -8,12 +8,11 @@ import time
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from zeroload.core import casting, dtypes
+from zeroload.core import dtypes
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection
-from zeroload.core.progress import Progress
-from zeroload.core.reports import SaveReport
+from zeroload.core.reports import Progress, SaveReport
 from zeroload.core.runs import Placement
 from zeroload.core.training import MASTERS, Training, masters_of
 from zeroload.formats import folder as folders
@@ -79,7 +78,7 @@ def convert(
         UnsupportedError: The new files could not hold all that the source does.
     """
     started = time.monotonic()
-    wanted, selection = casting.parse_dtype(dtype), Selection(include, exclude)
+    wanted, selection = dtypes.parse_dtype(dtype), Selection(include, exclude)
     target = Destination(destination, tag, keep, overwrite, is_live=False)
     with open.open(source, rename=rename) as opened, closing(Progress("zeroload.convert", progress)) as bar:
         catalog, chosen = opened._catalog, include is not None or exclude is not None
@@ -126,10 +125,10 @@ def _described(
     _require_whole(catalog, selected, chosen)
     ties = {tensor: tuple(name for name in names if name in selected) for tensor, names in catalog.ties().items()}
     entries = {
-        t: layouts.Entry(names, t.shape, casting.saved_dtype(t.dtype, dtype)) for t, names in ties.items() if names
+        t: layouts.Entry(names, t.shape, dtypes.saved_dtype(t.dtype, dtype)) for t, names in ties.items() if names
     }
     casts = [(name, tensor.dtype, entry.dtype) for tensor, entry in entries.items() for name in entry.names]
-    casting.refuse_scaled_float8(casts, catalog.tensors)
+    dtypes.refuse_scaled_float8(casts, catalog.tensors)
     extra_state = {name: value for name, value in catalog.extra_state.items() if name in selected}
     if not entries and not extra_state:
         raise CheckpointError(f"There is nothing to write: {catalog.label} has no tensors, or rename drops them.")

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-from zeroload.core import casting
+from zeroload.core import dtypes
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.reports import SaveReport
 from zeroload.core.runs import Placement, Run
@@ -42,7 +42,7 @@ class Prepared:
         moves = [Move(entries[at].names[0], tensors[at], into, tensors[at].whole) for at, into in targets.items()]
         if overflowed := move(moves):
             dtype = next(one.target.dtype for one in moves if one.name in overflowed)
-            raise casting.overflow_error(sorted(overflowed), dtype)
+            raise dtypes.overflow_error(sorted(overflowed), dtype)
 
     def report(self) -> SaveReport:
         layout, notes = self.layout, list(self.destination.notes)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeroload.core import casting, dtypes
+from zeroload.core import dtypes
 from zeroload.core.catalog import StoredTensor
 from zeroload.core.errors import CheckpointError, MismatchError, UnsupportedError, shorten
 from zeroload.core.names import suggest_rename
@@ -258,7 +258,7 @@ def check_batch(
 def _is_likely_to_overflow(pair: Pair) -> bool:
     """bfloat16 has nearly all of float32's range. Only masks go beyond it, so weights aren't read twice for that."""
     cast = pair.source.dtype, pair.tensor.dtype
-    return casting.may_overflow(*cast) and not (cast == ("float32", "bfloat16") and pair.tensor.is_parameter)
+    return dtypes.may_overflow(*cast) and not (cast == ("float32", "bfloat16") and pair.tensor.is_parameter)
 
 
 def refuse_overflow(overflowed: set[str], report: LoadReport) -> None:
@@ -276,17 +276,15 @@ def refuse_overflow(overflowed: set[str], report: LoadReport) -> None:
 def _refuse_dropped_scales(incoming: SourceState, batch: Batch, pairs: list[Pair], state: str) -> None:
     """By the sources' own names, since renames, filters and conversions can part a weight from its scales."""
     stored = [(name, tensor) for source in incoming.sources for name, tensor in source.tensors.items()]
-    quantized = {
-        data: name for name, tensor in stored if tensor.dtype in casting.QUANTIZED for data in tensor.origins()
-    }
+    quantized = {data: name for name, tensor in stored if tensor.dtype in dtypes.QUANTIZED for data in tensor.origins()}
     if not quantized:
         return
     taken = [(quantized[one], one, pair) for pair in pairs for one in pair.source.origins() if one in quantized]
     taken.sort(key=lambda one: one[0])  # So that every rank says the same.
     names = [name for source in incoming.sources for name in source.names]
-    casting.refuse_scaled_float8(((name, one.dtype, pair.tensor.dtype) for name, one, pair in taken), names)
+    dtypes.refuse_scaled_float8(((name, one.dtype, pair.tensor.dtype) for name, one, pair in taken), names)
     left = {one for value in batch.unexpected.values() if isinstance(value, Tensor) for one in value.origins()}
-    scales = casting.own_scales(name for name, tensor in stored if not left.isdisjoint(tensor.origins()))
+    scales = dtypes.own_scales(name for name, tensor in stored if not left.isdisjoint(tensor.origins()))
     if lost := [scale for name, _, _ in taken for scale in scales.get(name, ())]:
         raise UnsupportedError(
             f"The model would get quantized weights of {incoming.label}, but has no place for their scales: "

@@ -16,8 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroload.core.names import Patterns, Rename
-from zeroload.core.progress import Progress
-from zeroload.core.reports import SaveReport
+from zeroload.core.reports import Progress, SaveReport
 from zeroload.formats import layout as layouts
 from zeroload.formats.destination import Destination
 from zeroload.models.state import ModelState, StateOptions

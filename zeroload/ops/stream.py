@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from zeroload.core import casting, dtypes
+from zeroload.core import dtypes
 from zeroload.core.names import Patterns, Rename
 from zeroload.core.runs import Placement, batches
 from zeroload.formats import plain
@@ -113,5 +113,5 @@ def _whole(
     copies = [(tensor, allocate(tensor)) for tensor in tensors]
     moves = [Move(one.names[0], one.source, Tensor.in_memory(copy, where), one.source.whole) for one, copy in copies]
     if overflowed := call.move(moves):
-        raise casting.overflow_error(sorted(overflowed), state.dtype)
+        raise dtypes.overflow_error(sorted(overflowed), state.dtype)
     return [(name, copy) for tensor, copy in copies for name in tensor.names]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from zeroload.core import casting, dtypes
+from zeroload.core import dtypes
 from zeroload.core.catalog import StoredTensor
-from zeroload.core.progress import Progress
+from zeroload.core.reports import Progress
 from zeroload.core.runs import Run
 from zeroload.ranks.group import RankGroup
 from zeroload.transfer import device, pool
@@ -109,14 +109,14 @@ class Copier:
                 cast = values.new_empty(values.shape, dtype=dtype)
                 device.start_copy(cast, values)
             self.pool.on_host(cast, lambda on_host: take(run, device.host_bytes(self.pool.cast(on_host, dtype))))
-        if values.dtype != dtype and casting.overflow_limit(values.dtype, dtype):
+        if values.dtype != dtype and dtypes.overflow_limit(values.dtype, dtype):
             # From a device, only one element comes to the host.
             telling = values if device.is_host(values) else device.start_peak(values)
             self.pool.on_host(telling, partial(self._check_range, task.name, dtype))
         self._advance(chunk.length * task.weight)
 
     def _check_range(self, name: str, dtype: torch.dtype, values: torch.Tensor) -> None:
-        if name not in self.overflowed and casting.overflows(values, dtype):
+        if name not in self.overflowed and dtypes.overflows(values, dtype):
             self.overflowed.add(name)
 
     def _advance(self, nbytes: float) -> None:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from zeroload.core import casting, dtypes
+from zeroload.core import dtypes
 
 if TYPE_CHECKING:
     import torch
@@ -100,7 +100,7 @@ def _uploading(where: torch.device) -> tuple[torch.Stream, deque[torch.Event]]:
 
 def start_peak(values: torch.Tensor) -> torch.Tensor:
     """The largest finite magnitude, as one element where the values are. The host doesn't wait for it."""
-    return casting.peak(values)
+    return dtypes.peak(values)
 
 
 def fence(devices: Iterable[torch.device]) -> Callable[[], None]:

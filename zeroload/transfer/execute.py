@@ -10,8 +10,8 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from zeroload.core import casting, dtypes
-from zeroload.core.progress import Progress
+from zeroload.core import dtypes
+from zeroload.core.reports import Progress
 from zeroload.core.runs import Placement, Run
 from zeroload.ranks.group import RankGroup
 from zeroload.transfer import device, reader
@@ -60,7 +60,7 @@ class Executor:
         """
         overflowed = self.execute(*plan(moves, self.group.rank, self.group.size), counted)
         casts = {(move.source.dtype, move.target.dtype) for move in moves}
-        return self.group.union("checking casts", overflowed) if any(casting.may_overflow(*c) for c in casts) else set()
+        return self.group.union("checking casts", overflowed) if any(dtypes.may_overflow(*c) for c in casts) else set()
 
     def whole(self, name: str, source: Tensor, where: torch.device | str = "cpu") -> torch.Tensor:
         """Collective. A new copy of the whole tensor, on every rank."""

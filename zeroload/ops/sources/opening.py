@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import functools
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -21,7 +23,7 @@ from zeroload.core.errors import CheckpointError
 from zeroload.core.patching import without_collections
 from zeroload.core.runs import Placement
 from zeroload.core.training import Training
-from zeroload.formats import detect, nested, plain
+from zeroload.formats import detect, hub, nested, plain
 from zeroload.formats.folder import ALL_POINTS, TRAINER_STATE_NAME
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.model import LiveModel
@@ -30,11 +32,11 @@ from zeroload.models.transformers import adapters
 from zeroload.models.transformers.adapter_configs import settings_of
 from zeroload.ops.call import Call
 from zeroload.ops.open import Checkpoint
-from zeroload.ops.sources import downloads, fingerprints, headers
+from zeroload.ops.sources import fingerprints, headers
 from zeroload.ops.sources.headers import ABSENT, CONTENTS, FAILED, UNREAD, Finding
 from zeroload.ops.sources.scattering import ScatteredTag
 from zeroload.ranks import background
-from zeroload.ranks.group import name_ranks
+from zeroload.ranks.group import RankGroup, name_ranks, ranks_by_value
 from zeroload.storage import fs
 from zeroload.storage.urls import shown
 from zeroload.transfer import buckets
@@ -95,7 +97,7 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
         return _open(call, engines.unwrap(source)[0].state_dict() if note == _MODEL else source, wanted)
     if CONTENTS not in found:
         if _NAME in found:
-            return _open(call, downloads.download(group, source if note == _NAME else None) or source, wanted)
+            return _open(call, _download(group, source if note == _NAME else None) or source, wanted)
         if ABSENT in found:
             raise group.share(f"missing {step}", problem, found[ABSENT][0])
         if _EMPTY in found:
@@ -240,3 +242,49 @@ def _placed(
 
 def _thawed(catalog: Catalog[Tensor]) -> Catalog[Tensor]:
     return replace(catalog, extra_state={name: plain.thaw(one, as_tensor) for name, one in catalog.extra_state.items()})
+
+
+_MARK_PREFIX = ".zeroload-probe-"
+
+
+def _download(group: RankGroup, name: str | None) -> Path | None:
+    """Collective. The local folder of a Hub id, on the ranks that give it. It is downloaded once for each cache."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE).resolve()
+    host = next(at for at, ranks in enumerate(group.hosts()) if group.rank in ranks)
+    alike = group.rendezvous(
+        "finding the Hub's cache", (name, host, cache), lambda notes: [*ranks_by_value(notes).values()]
+    )
+    downloader = next(ranks[0] for ranks in alike if group.rank in ranks)
+    if len(alike) > 1:
+        earlier = _earlier_with_the_same_cache(group, cache, name if group.rank == downloader else None)
+        while downloader in earlier:  # NFS can show one host a mark that it still hides from another.
+            downloader = earlier[downloader]
+    inside = None
+    if name and group.rank == downloader:
+        with group.busy():  # The Hub's client has timeouts of its own.
+            inside = os.path.relpath(hub.download(name).resolve(), cache)
+    found = group.rendezvous(
+        "downloading", inside, lambda notes: {rank: note for rank, note in enumerate(notes) if note}
+    )
+    return cache / found[downloader] if name else None
+
+
+def _earlier_with_the_same_cache(group: RankGroup, cache: Path, name: str | None) -> dict[int, int]:
+    """Collective. Each rank that gives a name leaves a mark in its cache, and looks for those of earlier ranks."""
+    token = group.share("naming the marks", os.urandom(8).hex())
+    prefix = f"{_MARK_PREFIX}{token}-{zlib.crc32(os.fsencode(name or '')):08x}-"
+    mark, seen = cache / f"{prefix}{group.rank}", [group.rank]
+    with ExitStack() as cleanup:
+        if name:
+            with suppress(OSError):  # A cache that can't be written may still have the model.
+                mark.mkdir(parents=True)
+                cleanup.callback(mark.rmdir)
+        group.rendezvous("marking the Hub's cache")
+        if name:
+            with suppress(OSError):
+                seen += [int(other.removeprefix(prefix)) for other in os.listdir(cache) if other.startswith(prefix)]
+        return group.rendezvous(
+            "reading the marks", min(seen), lambda notes: {r: n for r, n in enumerate(notes) if n != r}
+        )
