@@ -73,7 +73,9 @@ def test_a_kill_before_any_operation(tmp_path, old, new):
         assert (version(left), sorted(os.listdir(left))) == (0, tidy)
 
 
-@pytest.mark.parametrize(("old", "new"), [(KINDS[1], KINDS[1]), (KINDS[0], KINDS[4]), (KINDS[4], KINDS[0])], ids=str)
+@pytest.mark.parametrize(
+    ("old", "new"), [(KINDS[1], KINDS[1]), (KINDS[0], KINDS[1]), (KINDS[0], KINDS[4]), (KINDS[4], KINDS[0])], ids=str
+)
 def test_a_failure_of_any_operation(tmp_path, old, new):
     for failing in itertools.count():
         folder, calls = tmp_path / str(failing), itertools.count()
@@ -89,9 +91,11 @@ def test_a_failure_of_any_operation(tmp_path, old, new):
             allowed = [1]
         except CheckpointError as error:
             assert "No space left" in str(error)
-            assert not list(folder.glob(".*"))
+            left = [path.name for path in folder.glob(".*/*")]
+            assert not list(folder.glob(".*")) or ("untouched" not in str(error) and left == [".journal"])
             allowed = [0] if "untouched" in str(error) else [0, 1]
         assert version(folder) in allowed
+        assert set(write(folder, NEW, *new)) == set(folder.iterdir())
         if next(calls) <= failing:
             break
 

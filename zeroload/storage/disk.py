@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from zeroload.core.errors import CheckpointError
 from zeroload.storage.base import Description, File, Kind, SourceError, cannot_read
-from zeroload.storage.drafts import Output, Transaction, Writable, cannot_write
+from zeroload.storage.drafts import Output, Transaction, Writable, cannot_write, prefix
 from zeroload.storage.positioned import read_at, start_write_back, write_at
 
 T = TypeVar("T")
@@ -133,6 +133,7 @@ class DiskFile(File):
 class _DiskTransaction(Transaction[Path]):
     _made: Sequence[Path] = ()
     _like: Sequence[str] = ()
+    _has_begun = False
 
     @property
     def _draft(self) -> Path:
@@ -171,6 +172,7 @@ class _DiskTransaction(Transaction[Path]):
             sync(path.parent)
 
     def publish(self, names: Sequence[str]) -> None:
+        self._has_begun = self._has_begun or (bool(names) and self.name.startswith(prefix()))
         for subfolder in {os.path.dirname(name) for name in names} - {""}:
             os.mkdir(self.folder / subfolder)
         self._move([(self._draft / name, self.folder / name) for name in names])
@@ -223,6 +225,12 @@ class _DiskTransaction(Transaction[Path]):
 
     def _close(self, has_failed: bool) -> None:
         """Only empty folders go. NFS keeps a removed file that is open, and so the draft, for a later save to clear."""
+        if has_failed and self._has_begun:  # As after a kill, the journal tells readers and the next save.
+            for path in [*self._draft.rglob("*")]:
+                with contextlib.suppress(OSError):
+                    if path.name != _JOURNAL_NAME:
+                        os.unlink(path)
+            return
         if os.path.exists(self._draft):  # Else another save has the folder now.
             _remove_if_empty([path for path in self.folder.glob("*") if self._is_ours(f"{path.name}/")])
         shutil.rmtree(self._draft, ignore_errors=True)
