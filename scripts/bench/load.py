@@ -1,21 +1,26 @@
-"""Loading: from a warm cache and a cold one, with a cast, and into an engine with masters."""
+"""Loading: from a warm cache and a cold one, with a cast, into an engine with masters, and what any call costs."""
 
 import os
 import shutil
 from functools import partial
 
 import torch
+from safetensors import safe_open
 
 import zeroload
 from bench import limits, peers
-from bench.harness import check_partitions, clear_partitions, evict, own_ranges, warm, zero3_engine
+from bench.harness import check_partitions, clear_partitions, evict, own_ranges, own_slices, warm, zero3_engine
 
 ON_GPU = True
 
 
 def run(bench):
     files = bench.checkpoint(), bench.checkpoint("pytorch_model.bin"), bench.checkpoint(dtype=torch.float32)
-    yield from bench.on_ranks(bench.ranks, _tables, *files)
+    for title, rows in bench.on_ranks(bench.ranks, _tables, *files):
+        if title.startswith("Warm cache"):
+            firsts = [bench.on_ranks(bench.ranks, _first_call, files[0]) for _ in range(bench.repeats)]
+            rows.insert(1, firsts[0]._replace(seconds=[first.seconds[0] for first in firsts]))
+        yield title, rows
     for path in files[1:]:
         shutil.rmtree(path.parent)
     shutil.rmtree(bench.folder / "dcp", ignore_errors=True)
@@ -28,6 +33,7 @@ def _tables(bench, path, pickled, wide):
         "Cold cache": partial(_against_peers, bench, model, path, evict),
         "From a torch file, warm cache": partial(_from_pickle, bench, model, pickled, path),
         "From fp32 with a cast, warm cache": partial(_with_cast, bench, model, wide),
+        "One small tensor of the model": partial(_one_tensor, bench, model, path),
         "Into an engine with fp32 masters, warm cache": partial(_with_masters, bench, model, path),
     }
     return [(f"{title}, {bench.where}", table()) for title, table in tables.items() if bench.only in title]
@@ -78,6 +84,27 @@ def _against_peers(bench, model, path, cache):
         "GatheredParameters per module": peers.gathered_recipe(model, path),
     }
     return race(bench, model, path, contenders, cache)
+
+
+def _first_call(bench, path):
+    model = bench.partitioned_model()
+    (row,) = race(bench, model, path, ours(model, path), repeats=1)
+    return row._replace(name="zeroload.load, a process's first call")
+
+
+def _one_tensor(bench, model, path):
+    name = "model.norm.weight"
+    (start, values), *_ = ((start, values) for own, start, values in own_slices(model) if own == name)
+    with safe_open(path, "pt") as file:
+        state = {name: file.get_tensor(name)}
+
+    def check(contender):
+        if not torch.equal(values.cpu(), state[name][start : start + len(values)]):
+            raise SystemExit(f"wrong result: {contender}")
+
+    load = partial(zeroload.load, model, include=name, progress=False)
+    contenders = {"zeroload.load from the file": partial(load, path), "zeroload.load from a dict": partial(load, state)}
+    return bench.race(contenders, lambda _: values.zero_(), check)
 
 
 def _from_pickle(bench, model, path, truth):

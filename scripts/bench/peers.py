@@ -83,13 +83,15 @@ def fastsafetensors(model, path):
     return run
 
 
-def model_streamer(model, path):
+def model_streamer(model, path, url=None):
+    """With a URL, it reads the copy of the file that is there."""
     try:
         from runai_model_streamer import FileChunks, FileStreamer
     except ImportError:
         return Absent("it is not installed")
     ranges = sorted(own_ranges(model, path), key=lambda one: one[1])
-    request = FileChunks(0, str(path), [position for _, position in ranges], [values.nbytes for values, _ in ranges])
+    positions, sizes = [position for _, position in ranges], [values.nbytes for values, _ in ranges]
+    request = FileChunks(0, url or str(path), positions, sizes)
 
     def run():
         with FileStreamer() as streamer:

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import zeroload
-from bench import limits
+from bench import limits, peers
 from bench.harness import check_partitions, clear_partitions, own_ranges
 
 _REQUEST_BYTES, _CONNECTIONS = 8 << 20, 16
@@ -24,7 +24,7 @@ def run(bench):
     path, folder = bench.checkpoint(), bench.folder / "s3"
     folder.mkdir()
     with stores.s3_server(folder) as (server, endpoint):
-        os.environ.update(stores.environment(endpoint))
+        os.environ.update(stores.environment(endpoint), RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
         client = stores.client(endpoint)
         client.create_bucket(Bucket="bench")
         in_turn = TransferConfig(use_threads=False)  # A new SeaweedFS fails some of its first uploads if they overlap.
@@ -34,10 +34,11 @@ def run(bench):
 
 
 def _race(bench, path, signed):
-    model = bench.partitioned_model()
+    model, url = bench.partitioned_model(), f"s3://bench/{path.name}"
     contenders = {
-        "zeroload.load": lambda: zeroload.load(model, f"s3://bench/{path.name}", progress=False),
+        "zeroload.load": lambda: zeroload.load(model, url, progress=False),
         "bare ranged GETs": _ranged_gets(signed, own_ranges(model, path)),
+        "Run:ai Model Streamer": peers.model_streamer(model, path, url),
     }
     contenders["zeroload.load"]()  # A process makes its client once.
     size = path.stat().st_size

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import zeroload
+from bench import peers
 from bench.harness import check_partitions, clear_partitions, own_slices, zero3_config
 from zeroload.models.deepspeed.building import without_broadcast
 
@@ -28,6 +29,7 @@ def _race(bench, count):
     for path in (truth, truth.with_suffix(".bin")):
         contenders[f"save {count:,} to {path.suffix}"] = partial(zeroload.save, model, path, progress=False)
         contenders[f"load {count:,} from {path.suffix}"] = partial(zeroload.load, model, path, progress=False)
+    contenders[f"load {count:,} by safetensors get_slice"] = peers.get_slice(model, truth)
 
     def check(name):
         check_partitions(model, truth)

@@ -242,7 +242,7 @@ def test_a_save_between_two_shards_gives_an_error_and_never_a_mix(tmp_path, monk
         if path.name.startswith("model-00002") and newer:
             zeroload.convert(newer.pop().state_dict(), folder, max_shard_size="10KB")
 
-    internals.before_opening(monkeypatch, save_meanwhile)
+    internals.before_parsing(monkeypatch, lambda: internals.before_opening(monkeypatch, save_meanwhile))
     with engines.all_raise(zeroload.CheckpointError, "changed"):
         zeroload.hf.from_pretrained(AutoModelForCausalLM, folder, deepspeed=engines.config("3-fp32"))
 

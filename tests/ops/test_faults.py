@@ -120,8 +120,9 @@ def test_an_error_that_comes_late_on_another_writer_publishes_nothing(call, code
 @pytest.mark.ranks(2, hardware="cpu")
 def test_a_slow_reader_outlasts_the_timeouts_of_the_call_and_of_the_group(tmp_path, monkeypatch):
     group = dist.new_group(timeout=datetime.timedelta(seconds=2))
-    model = nn.ParameterList(nn.Parameter(torch.zeros(9)) for _ in range(8))
-    state = {str(index): torch.full((9,), index + 1.0) for index in range(8)}
+    length = 5001  # Each takes a read of its own.
+    model = nn.ParameterList(nn.Parameter(torch.zeros(length)) for _ in range(8))
+    state = {str(index): torch.full((length,), index + 1.0) for index in range(8)}
     path = engines.written(tmp_path / "w.safetensors", save_file, state)
     monkeypatch.setattr(os, "preadv", lambda *arguments, real=os.preadv: (time.sleep(0.2), real(*arguments))[1])
     assert zeroload.load(model, None if dist.get_rank() else path, group=group, timeout=1).seconds > 2

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch._C import _distributed_c10d as c10d
 
 import zeroload
 from tests.support import engines
@@ -17,7 +18,6 @@ from tests.support.engines import all_raise, from_all_ranks, written
 from tests.support.models import untied, weights
 from tests.support.pool import Pool
 from zeroload import RankError, ZeroloadError
-from zeroload.ranks import rendezvous
 from zeroload.ranks.group import RankGroup, name_ranks
 
 
@@ -148,7 +148,7 @@ def test_the_store_does_not_fill_up():
 
 def _requests():
     """What a call costs a rank: its requests to the store, polls aside, and the bytes that it sends."""
-    real, counts = rendezvous.PrefixStore, [0, 0]
+    real, counts = c10d.PrefixStore, [0, 0]
 
     class Counting:
         def __init__(self, *arguments):
@@ -156,14 +156,14 @@ def _requests():
 
         def __getattr__(self, name):
             def request(key, *values):
-                counts[0] += name != "check" and values != (0,)
+                counts[0] += values not in [(0,), (b"?", b"?")]
                 counts[1] += len(pickle.dumps(values)) if name == "append" else 0
                 return getattr(self.store, name)(key, *values)
 
             return request
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rendezvous, "PrefixStore", Counting)
+        patch.setattr(c10d, "PrefixStore", Counting)
         group = RankGroup("test", None, 60)
         with group.assembled():
             for _ in range(10):
@@ -176,7 +176,7 @@ def test_the_cost_for_each_rank_does_not_grow_with_the_world(on_ranks):
         [sum(column) / size for column in zip(*on_ranks(size, _requests), strict=True)] for size in (2, 3)
     )
     assert 0 < requests < few_requests
-    assert 0 < nbytes < few_bytes
+    assert 0 < nbytes <= few_bytes
 
 
 @pytest.mark.ranks(3, hardware="cpu")

@@ -142,6 +142,23 @@ def test_retries_end_and_a_failing_store_is_never_taken_for_an_empty_one(serve, 
         assert stores.KEY not in "".join(traceback.format_exception(caught.value))
 
 
+def test_a_signed_request_serves_many_ranges_until_it_is_old_or_refused(bucket, monkeypatch):
+    file = fs.open(fs.find(bucket.put("file", DATA)))
+
+    def signings():
+        """How many the client has made, once it has read two more ranges."""
+        for start in (100_000, 200_000):
+            assert file.read(start, 50_000) == DATA[start : start + 50_000]
+        return len({request.headers["amz-sdk-invocation-id"] for request in bucket.proxy.requests})
+
+    first, refusals = signings(), [403]
+    assert signings() == first
+    bucket.proxy.fault = lambda request: refusals.pop() if refusals else None
+    assert signings() == first + 1
+    monkeypatch.setattr("zeroload.storage.s3._SIGNED_SECONDS", 0)
+    assert signings() == first + 3
+
+
 def test_a_missing_bucket_is_not_a_run_that_has_yet_to_start(bucket):
     with pytest.raises(CheckpointError, match="NoSuchBucket") as caught:
         zeroload.open(f"{bucket.url}-misspelt/run")

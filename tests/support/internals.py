@@ -3,10 +3,10 @@
 import functools
 
 from zeroload.formats import detect
-from zeroload.formats.views import View
 from zeroload.models.deepspeed import refusals
 from zeroload.ops import save
 from zeroload.storage import fs
+from zeroload.transfer import reader
 
 _LIMITS = {
     "chunk_bytes": ["transfer.pool.CHUNK_BYTES"],
@@ -34,9 +34,14 @@ def refuse_embeddings(monkeypatch):
 
 
 def before_reading(monkeypatch, action):
-    """Call `action(nbytes)` before each read of a stored tensor's bytes."""
-    read = View.read
-    monkeypatch.setattr(View, "read", lambda view, offset, into: action(len(into)) or read(view, offset, into))
+    """Call `action(nbytes)` before each read of stored tensors' bytes."""
+    real = reader._read_together
+
+    def read(file, reads):
+        action(sum(len(one.into) for one in reads))
+        real(file, reads)
+
+    monkeypatch.setattr(reader, "_read_together", read)
 
 
 def before_opening(monkeypatch, action):

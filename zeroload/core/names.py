@@ -74,7 +74,7 @@ class Selection:
 
     def of(self, names: Collection[str]) -> list[str]:
         """The selected names. Selecting none is a mistake in the patterns."""
-        selected = [name for name in names if name in self]
+        selected = [name for name in names if name in self] if self._include or self._exclude else list(names)
         if names and not selected:
             raise ValueError(
                 f"include and exclude leave out every name. They are modules' names, or glob patterns such as "

@@ -25,9 +25,11 @@ class Run(NamedTuple):
         """The elements in both runs; its length is 0 if there are none."""
         return _clipped(self, *other)
 
-    def chunks(self, length: int) -> Iterator[Run]:
-        for offset in range(self.offset, self.stop, length):
-            yield Run(offset, min(length, self.stop - offset))
+    def chunks(self, length: int) -> Iterable[Run]:
+        if 0 < self.length <= length:
+            return (self,)
+        stop = self.stop
+        return (Run(offset, min(length, stop - offset)) for offset in range(self.offset, stop, length))
 
 
 def _clipped(run: Run, offset: int, length: int) -> Run:

@@ -41,6 +41,9 @@ class Storage:
     start: int
     nbytes: int
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Storage, (self.source, self.start, self.nbytes)  # Several times as fast as the default for slots.
+
 
 class View(StoredTensor):
     """`offset` and `strides` count elements. No strides means row-major."""
@@ -54,9 +57,7 @@ class View(StoredTensor):
         strides: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__(shape, dtype)
-        self.storage = storage
-        self.offset = offset
-        self.strides = strides
+        self.storage, self.offset, self.strides = storage, offset, strides
 
     @property
     def reads_ahead(self) -> bool:
@@ -84,12 +85,8 @@ class View(StoredTensor):
     def extents(self, run: Run) -> list[Extent] | None:
         if self.strides is not None or not self.reads_ahead:
             return None
-        itemsize = ITEMSIZE[self.dtype]
-        return [
-            Extent(
-                self.storage.source, self.storage.start + (self.offset + run.offset) * itemsize, run.length * itemsize
-            )
-        ]
+        itemsize, storage = ITEMSIZE[self.dtype], self.storage
+        return [Extent(storage.source, storage.start + (self.offset + run.offset) * itemsize, run.length * itemsize)]
 
     def _read_storage(self, element: int, into: memoryview) -> None:
         self.storage.source.read_into(self.storage.start + element * ITEMSIZE[self.dtype], into)

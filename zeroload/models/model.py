@@ -62,7 +62,11 @@ class LiveModel:
         for own_name, held in named:
             names = self._unsplit.names.get(id(held)) or [own_name]
             if not (tensor := self._of_held.get(id(held))):
-                shape, shard, synchronized = next(filter(None, (one.describe(names[0], held) for one in self.backends)))
+                for backend in self.backends:
+                    if described := backend.describe(names[0], held):
+                        break
+                assert described
+                shape, shard, synchronized = described
                 # Two parameters may be parts of one tensor.
                 tensor = self._of_held[id(held)] = by_name.get(names[0]) or LiveTensor(
                     [], shape, [], held, synchronized
@@ -80,14 +84,22 @@ class LiveModel:
             return
         self._joined = True
         if not self.is_split:
-            layout = [(t.names, t.shape, t.dtype, t.synchronized, t.shards[0].has_master) for t in self.tensors]
-            partitioned = [t.shards[0].weight.partition_of is None for t in self.tensors]
-            return group.agree(model=f"{len(layout)} tensors, {digest((layout, partitioned))}", **options)
+            return group.agree(model=f"{len(self.tensors)} tensors, {self._digest()}", **options)
         group.agree(model=f"split by {shorten(sorted(self._unsplit.layouts)) or 'subgroups'}", **options)
         where = self.tensors[0].tensor.device if self.tensors else torch.device("cpu")
         self.tensors = joining.join(group, self.tensors, lambda name: bool(self._layout_at(name)), where)
         self.by_name = {name: tensor for tensor in self.tensors for name in tensor.names}
         self._of_held = {key: self.by_name[tensor.names[0]] for key, tensor in self._of_held.items()}
+
+    @without_collections()
+    def _digest(self) -> str:
+        kinds: dict[object, int] = {}  # There are few, and spelling out each tensor's would take most of the time.
+        numbers: list[int | str] = []
+        for one in self.tensors:
+            shard = one.shards[0]
+            kind = one.shape, one.dtype, one.synchronized, shard.has_master, shard.weight.partition_of is None
+            numbers += [kinds.setdefault(kind, len(kinds)), *one.names]
+        return digest((numbers, kinds))
 
     def of_all_ranks(self, group: RankGroup, step: str, value: T) -> list[T]:
         """Collective. The distinct values of something that follows from what a rank holds."""
@@ -100,7 +112,9 @@ class LiveModel:
     def held(self, tensors: Iterable[LiveTensor] | None = None) -> Iterator[tuple[LiveTensor, Shard]]:
         """This rank's shards."""
         for tensor in self.tensors if tensors is None else tensors:
-            yield from ((tensor, shard) for shard in tensor.shards if id(shard.tensor) in self._of_held)
+            for shard in tensor.shards:
+                if id(shard.tensor) in self._of_held:
+                    yield tensor, shard
 
     def require_alike(self, prefixes: Iterable[str], has: str) -> None:
         """A module's own code runs on all ranks together, and knows its tensors by this rank's names."""
@@ -133,7 +147,8 @@ class LiveModel:
     def memories(self) -> Iterable[torch.Tensor]:
         for _, shard in self.held():
             yield shard.tensor
-            yield from (piece.memory for piece in shard.pieces)
+            for piece in shard.pieces:
+                yield piece.memory
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:

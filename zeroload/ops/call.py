@@ -1,4 +1,4 @@
-"""What every collective verb starts with: the ranks assemble, describe the model, and agree that it is the same."""
+"""What every collective verb starts with: the ranks describe the model, assemble, and agree that it is the same."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def collective(
     started = time.perf_counter()
     group = RankGroup(verb, process_group, timeout)
     bar = Progress(f"zeroload.{verb}", progress if group.rank == 0 else False)
-    with group.assembled(), closing(bar), ExitStack() as cleanup:
+    with group.assembled(wait=False), closing(bar), ExitStack() as cleanup:
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
         live = LiveModel(model, group.process_group, engine)

@@ -146,7 +146,7 @@ def load_into(call: Call, incoming: SourceState, report: LoadReport) -> list[Pai
         check_batch(call, incoming, batch, matched, report, written=len(loaded))
         moves = _moves(call, matched.pairs)
         # The last rendezvous before the first write, so any rank's refusal still leaves every rank's model unchanged.
-        call.group.agree(names_to_load=digest([(move.name, move.source.dtype, move.run.length) for move in moves]))
+        call.group.agree(names_to_load=digest([f"{move.name} {move.source.dtype} {move.run.length}" for move in moves]))
         overflowed |= call.move(moves, writing=True)
         has_other_state |= _set_the_rest(call, incoming, batch)
         # What hooks computed must not be kept.
@@ -199,7 +199,8 @@ def _moves(call: Call, pairs: list[Pair]) -> list[Move]:
     call.executor.progress.expect(sum(move.nbytes for move in moves))
     if any(move.has_columns for move in moves):
         call.note_exchange("the ranks traded the columns of tensor-parallel weights")
-    origins = {origin for pair in pairs if not _is_own_weight(pair) for origin in pair.source.origins()}
+    live = (pair for pair in pairs if not pair.source.is_stored and not _is_own_weight(pair))
+    origins = {origin for pair in live for origin in pair.source.origins()}
     if in_memory := [origin for origin in origins if isinstance(origin, Buffer)]:
         # A source that is the model's own memory could be overwritten before it is read, as when layers swap places.
         written = {_home(piece) for pair in pairs for shard in pair.tensor.shards for piece in shard.pieces}

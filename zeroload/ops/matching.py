@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,6 +55,10 @@ def match(wanted: Mapping[LiveTensor, list[str]], values: Mapping[str, Any], on_
     """`wanted` gives the selected names of each tensor. A tie needs a value under just one of them."""
     result = Match()
     for tensor, names in wanted.items():
+        source = values.get(names[0])
+        if len(names) == 1 and type(source) is Tensor and (source.shape, source.dtype) == (tensor.shape, tensor.dtype):
+            result.pairs.append(Pair(names[0], source, tensor, source.whole))
+            continue
         given = [name for name in names if isinstance(values.get(name), Tensor)]
         if not given:
             result.missing += names
@@ -96,7 +101,7 @@ def _policy(names: list[str], on_mismatch: OnMismatch) -> str:
 
 
 def _castable(dtype: str, tensor: LiveTensor) -> bool:
-    """Casts other than float to float must also keep every value, which `needs_exact_cast` marks for checking."""
+    """Casts other than float to float must also keep every value, which `_needs_exact_cast` marks for checking."""
     both = {dtype, tensor.dtype}
     if len(both) == 1 or both <= dtypes.FLOATS or both <= _COMPLEX or both <= _INTEGERS:
         return True
@@ -104,9 +109,8 @@ def _castable(dtype: str, tensor: LiveTensor) -> bool:
     return not tensor.is_parameter and both <= _INTEGERS | dtypes.FLOATS
 
 
-def needs_exact_cast(pair: Pair) -> bool:
-    both = {pair.source.dtype, pair.tensor.dtype}
-    return len(both) > 1 and not both <= dtypes.FLOATS
+def _needs_exact_cast(pair: Pair) -> bool:
+    return not {pair.source.dtype, pair.tensor.dtype} <= dtypes.FLOATS
 
 
 def explain(
@@ -226,12 +230,13 @@ def check_batch(
             matched.problems[twin.name] = problems[twin.name]
         else:
             checks.equal(twin.name, twin.source, twin.run, first.source)
-    for pair in filter(needs_exact_cast, matched.pairs):
+    cast = [pair for pair in matched.pairs if pair.source.dtype != pair.tensor.dtype]
+    for pair in filter(_needs_exact_cast, cast):
         problems[pair.name] = (
             f"{pair.name} is {pair.source.dtype} with values that the model's {pair.tensor.dtype} can't hold"
         )
         checks.survives_cast(pair.name, pair.source, pair.tensor.dtype)
-    for pair in filter(_is_likely_to_overflow, matched.pairs):
+    for pair in filter(_is_likely_to_overflow, cast):
         problems[pair.name] = (
             f"{pair.name} has finite values that are too large for the model's {pair.tensor.dtype}: "
             "give the model a type with a wider range"
@@ -275,8 +280,11 @@ def refuse_overflow(overflowed: set[str], report: LoadReport) -> None:
 
 def _refuse_dropped_scales(incoming: SourceState, batch: Batch, pairs: list[Pair], state: str) -> None:
     """By the sources' own names, since renames, filters and conversions can part a weight from its scales."""
-    stored = [(name, tensor) for source in incoming.sources for name, tensor in source.tensors.items()]
-    quantized = {data: name for name, tensor in stored if tensor.dtype in dtypes.QUANTIZED for data in tensor.origins()}
+
+    def stored() -> Iterator[tuple[str, Tensor]]:
+        return itertools.chain.from_iterable(source.tensors.items() for source in incoming.sources)
+
+    quantized = {data: name for name, one in stored() if one.dtype in dtypes.QUANTIZED for data in one.origins()}
     if not quantized:
         return
     taken = [(quantized[one], one, pair) for pair in pairs for one in pair.source.origins() if one in quantized]
@@ -284,7 +292,7 @@ def _refuse_dropped_scales(incoming: SourceState, batch: Batch, pairs: list[Pair
     names = [name for source in incoming.sources for name in source.names]
     dtypes.refuse_scaled_float8(((name, one.dtype, pair.tensor.dtype) for name, one, pair in taken), names)
     left = {one for value in batch.unexpected.values() if isinstance(value, Tensor) for one in value.origins()}
-    scales = dtypes.own_scales(name for name, tensor in stored if not left.isdisjoint(tensor.origins()))
+    scales = dtypes.own_scales(name for name, tensor in stored() if not left.isdisjoint(tensor.origins()))
     if lost := [scale for name, _, _ in taken for scale in scales.get(name, ())]:
         raise UnsupportedError(
             f"The model would get quantized weights of {incoming.label}, but has no place for their scales: "

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch.distributed as dist
 
 T = TypeVar("T")
+_START = "starting"
 
 
 class _Failure(NamedTuple):
@@ -49,10 +50,14 @@ class RankGroup:
         self._hosts: list[list[int]] = []
 
     @contextmanager
-    def assembled(self) -> Iterator[None]:
-        """The span of the call: all ranks enter it, and all leave it the same way."""
+    def assembled(self, wait: bool = True) -> Iterator[None]:
+        """The span of the call: all ranks enter it, and all leave it the same way.
+
+        Without `wait`, the block's first rendezvous is the start, and nothing that ranks share may be touched before.
+        """
         try:
-            self.rendezvous("starting")
+            if wait:
+                self.rendezvous(_START)
             with self.together():
                 yield
             self.rendezvous("finishing")
@@ -97,7 +102,8 @@ class RankGroup:
         if self.size == 1:
             return decide([note]) if decide else None  # type: ignore[return-value]
         with self._using_store():
-            self._mailbox = self._mailbox or self._open_mailbox()
+            if self._mailbox is None:
+                self._mailbox, step = self._open_mailbox(), _START
             verdict = self._mailbox.rendezvous(
                 (f"{self.verb}(), {step}", note), judge, partial(self._absent, step), payload
             )
@@ -210,7 +216,7 @@ class RankGroup:
 
     def _absent(self, step: str, ranks: list[int]) -> _Failure:
         who = name_ranks(ranks) if ranks else "a rank"
-        if step == "starting":
+        if step == _START:
             message = (
                 f"{who} did not call {self.verb}() within {self.timeout:g} s. Every rank must call it: "
                 "don't put it under `if rank == 0:`. If they are only slow, raise timeout=."

@@ -3,8 +3,9 @@
 A collective can't serve here: under NCCL one that times out aborts the process, and it can't say who is absent.
 
 Each rank appends a note and counts itself in. The last to arrive reads the notes and posts the verdict, unless a rank
-that ran out of patience posted one first. All ranks take whichever verdict came first, so they always agree. A rank
-makes a fixed number of requests for each meeting, plus its polls.
+that ran out of patience posted one first. All ranks take whichever verdict came first, so they always agree. The last
+waits for three answers from the store, and the others for one and their polls. They poll since a blocking wait would
+hold the store's connection, which NCCL's threads share, and would ignore Ctrl-C.
 
 Calls are numbered in the store and not by each rank, so a call that only some ranks made leaves none out of step.
 """
@@ -15,19 +16,34 @@ import os
 import pickle
 import struct
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # The store refuses a value over 8 MiB.
 _PART_BYTES = 4 << 20
 _FRAME = struct.Struct("<II")  # rank, length
+_NOTHING = b"?"
 # Polls slow down as the wait grows: they add at most a tenth to it, and leave the processor to ranks that work.
 # The floor spares the store of a large job.
 _POLL_FRACTION, _POLL_SECONDS_PER_RANK, _LONGEST_POLL_SECONDS = 0.1, 50e-6, 0.1
 _LEAVING_SECONDS = 10
 
-# Per group, the keys of the last meeting that this process attended, which the next full meeting deletes.
-_spent_keys: dict[str, list[str]] = {}
+
+@dataclass
+class _Keys:
+    """Of the meetings that this process has attended in one group."""
+
+    call: int = -1
+    in_use: list[str] = field(default_factory=list)
+    spent: list[str] = field(default_factory=list)
+    """All ranks have come to a later meeting. The first to come to the next has time to delete them."""
+
+
+_keys: dict[str, _Keys] = defaultdict(_Keys)
 
 
 def _prefix() -> str:
@@ -54,9 +70,12 @@ class Mailbox:
         self._store: Any = PrefixStore(_prefix() + lane, store)
         # A call in the foreground may be waiting for this one.
         self._listeners = [self._store, PrefixStore(_prefix(), store)] if background else [self._store]
-        self._group_name, self._rank, self._size = group_name + lane, rank, size
-        self._timeout = timeout
+        self._rank, self._size, self._timeout = rank, size, timeout
         self._call = self._store.add("calls", 0)
+        self._keys = _keys[group_name + lane]
+        if self._call <= self._keys.call:  # A new group under an old name: its keys will have the same names.
+            self._keys = _keys[group_name + lane] = _Keys()
+        self._keys.call = self._call
         self._meetings = 0
         self._all_came = False
         self._payload_key: str | None = None
@@ -75,20 +94,22 @@ class Mailbox:
         if self._payload_key:
             self._append(self._payload_key, payload)
         self._append(f"{key}/notes", note)
-        if self._store.add(f"{key}/count", 1) == self._size:
+        count, (spent, self._keys.spent) = self._store.add(f"{key}/count", 1), (self._keys.spent, [])
+        for one in spent if count == 1 else ():
+            self._store.delete_key(one)
+        if count == self._size:
             notes = self._frames(f"{key}/notes")
             # A job that was killed here before a restart has counted some ranks twice.
             absent = [rank for rank in range(self._size) if rank not in notes]
-            self._post(key, not absent, give_up(absent) if absent else decide(self._unpickled(notes)))
-            for spent in _spent_keys.get(self._group_name, ()):
-                self._store.delete_key(spent)
-        elif not self._wait(lambda: self._store.check([f"{key}/author"]), self._timeout):
+            posted = self._post(key, not absent, give_up(absent) if absent else decide(self._unpickled(notes)))
+        elif not (posted := self._wait(lambda: self._peek(f"{key}/verdict"), self._timeout)):
             came = self._frames(f"{key}/notes")
-            self._post(key, False, give_up([rank for rank in range(self._size) if rank not in came]))
-        author = int(self._store.get(f"{key}/author"))
-        self._all_came, verdict = pickle.loads(self._frames(f"{key}/verdict{author}")[author])
-        parts = ("notes", "count", "author", f"verdict{author}", "left")
-        _spent_keys[self._group_name] = [f"{key}/{part}" for part in parts]
+            posted = self._post(key, False, give_up([rank for rank in range(self._size) if rank not in came]))
+        (author, length), data = _FRAME.unpack_from(posted), posted[_FRAME.size :]
+        rest = [f"{key}/rest{author}"] if len(data) < length else []
+        self._all_came, verdict = pickle.loads(data + self._frames(*rest)[author] if rest else data)
+        keys = [f"{key}/notes", f"{key}/count", f"{key}/verdict", *rest]
+        self._keys.spent, self._keys.in_use = self._keys.in_use if self._all_came else [], keys
         if old_payload and self._all_came:
             self._store.delete_key(old_payload)
         return verdict
@@ -113,38 +134,49 @@ class Mailbox:
         """Rank 0 may host the store, so it stays until the others have read the last verdict."""
         if self._all_came:
             key = f"{self._call}/{self._meetings - 1}/left"
+            self._keys.in_use.append(key)
             if self._store.add(key, 1) < self._size and self._rank == 0:
                 self._wait(lambda: self._store.add(key, 0) >= self._size, _LEAVING_SECONDS)
 
-    def _post(self, key: str, all_came: bool, verdict: object) -> None:
+    def _post(self, key: str, all_came: bool, verdict: object) -> bytes:
+        """Returns the verdict that counts, or as much of it as one value holds."""
         if self._meetings == 1:
             self._store.compare_set("calls", str(self._call), str(self._call + 1))
-        self._append(f"{key}/verdict{self._rank}", (all_came, verdict))
-        self._store.compare_set(f"{key}/author", "", str(self._rank))
+        data = pickle.dumps((all_came, verdict))
+        self._append_bytes(f"{key}/rest{self._rank}", data[_PART_BYTES:])
+        return self._store.compare_set(f"{key}/verdict", "", _FRAME.pack(self._rank, len(data)) + data[:_PART_BYTES])
 
-    def _wait(self, done: Callable[[], bool], patience: float) -> bool:
+    def _peek(self, key: str) -> bytes:
+        """Empty if it is absent. Unlike `get`, this never blocks, and takes one request."""
+        value = self._store.compare_set(key, _NOTHING, _NOTHING)
+        return b"" if value == _NOTHING else value
+
+    def _wait(self, look: Callable[[], T], patience: float) -> T:
+        """What `look` gives, once that is true, or once no rank has made progress for so many seconds."""
         started = heartbeat = looked = time.monotonic()
         beats = None
-        while not done():
+        while not (found := look()):
             now = time.monotonic()
             if now - looked > min(1.0, patience / 20):
                 looked, seen, beats = now, beats, self._store.add("beats", 0)
                 if seen is not None and beats != seen:
                     heartbeat = now
                 elif now - heartbeat > patience:
-                    return False
+                    break
             pause = max((now - started) * _POLL_FRACTION, self._size * _POLL_SECONDS_PER_RANK)
             time.sleep(min(pause, _LONGEST_POLL_SECONDS))
-        return True
+        return found
 
     def _append(self, key: str, value: object) -> None:
-        data = pickle.dumps(value)
+        self._append_bytes(key, pickle.dumps(value))
+
+    def _append_bytes(self, key: str, data: bytes) -> None:
         for start in range(0, len(data), _PART_BYTES):
             part = data[start : start + _PART_BYTES]
             self._store.append(key, _FRAME.pack(self._rank, len(part)) + part)
 
     def _frames(self, key: str) -> dict[int, bytearray]:
-        data, at = memoryview(self._store.get(key)), 0
+        data, at = memoryview(self._peek(key)), 0
         by_rank: dict[int, bytearray] = {}
         while at < len(data):
             rank, length = _FRAME.unpack_from(data, at)

@@ -10,12 +10,14 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
+import copy
 import hashlib
 import os
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import s3fs
@@ -40,6 +42,8 @@ PART_BYTES = 8 << 20
 # A copy inside the store needs none of our memory.
 _COPIED_PART_BYTES = 64 << 20
 _TOKEN = "zeroload"
+# For so long a signed request is used again. S3 takes it for 15 minutes, less the error of our clock.
+_SIGNED_SECONDS = 30
 # One connection to S3 carries a small part of what a host can send.
 _PARTS_IN_FLIGHT = 12
 _CONFIG = {
@@ -55,8 +59,31 @@ _LEAST_BYTES_PER_SILENCE = 4 << 20
 _CUT = (exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.IncompleteReadError)
 
 
+class _Signed(NamedTuple):
+    """A GET that went well, and the session that sent it."""
+
+    session: Any
+    request: Any
+    made: float
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self.made < _SIGNED_SECONDS
+
+
+_getting: ContextVar[tuple[str, list[Any]]] = ContextVar("getting")
+"""The range that a task wants, and the requests that the client has sent for it."""
+
+
+def _add_range(request: Any, **_: object) -> None:
+    wanted, sent = _getting.get()
+    request.headers["Range"] = wanted
+    sent.append(request)
+
+
 class S3(Bucket, Writable[Url]):
     def __init__(self, options: Mapping[str, Any]) -> None:
+        self._signed: dict[tuple[str, str], _Signed] = {}
         files = (os.environ.get(variable, usual) for variable, usual in _CREDENTIAL_FILES.items())
         super().__init__(options, files)
 
@@ -78,16 +105,41 @@ class S3(Bucket, Writable[Url]):
 
     @contextlib.asynccontextmanager
     async def get(self, url: Url, start: int, stop: int) -> AsyncIterator[Answer]:
-        answer = await self._attempt("get_object", Bucket=url.host, Key=url.key, Range=f"bytes={start}-{stop - 1}")
-        response = answer["Body"]  # It passes for aiohttp's, whose stream hands out its buffers without joining them.
-        response = getattr(response, "raw_stream", response)
-        try:
-            with _translated():
-                yield Answer(
-                    answer["ResponseMetadata"]["HTTPHeaders"], (b async for b, _ in response.content.iter_chunks())
-                )
-        finally:
-            response.release()
+        wanted = f"bytes={start}-{stop - 1}"
+        with _translated():
+            response = await self._repeat_get(url, wanted) or await self._sign_get(url, wanted)
+            try:  # aiohttp's stream hands out its buffers without joining them.
+                yield Answer(response.headers, (data async for data, _ in response.content.iter_chunks()))
+            finally:
+                response.release()
+
+    async def _sign_get(self, url: Url, wanted: str) -> Any:
+        """The range is added once the request is signed, so that the same request can fetch other ranges."""
+        filesystem, sent = self._filesystem, list[Any]()
+        await filesystem.set_session()
+        client = await filesystem.get_s3(url.host)
+        client.meta.events.register_first("before-send.s3.GetObject", _add_range, unique_id=_TOKEN)
+        _getting.set((wanted, sent))
+        body = (await filesystem._call_s3("get_object", Bucket=url.host, Key=url.key))["Body"]
+        self._signed = {place: one for place, one in self._signed.items() if one.is_fresh}
+        self._signed[url.host, url.key] = _Signed(client._endpoint.http_session, sent[-1], time.monotonic())
+        return getattr(body, "raw_stream", body)
+
+    async def _repeat_get(self, url: Url, wanted: str) -> Any:
+        """None if it must be signed anew. Building and signing a request costs more than receiving its megabytes."""
+        signed = self._signed.get((url.host, url.key))
+        if not (signed and signed.is_fresh):
+            return None
+        request = copy.copy(signed.request)
+        request.headers = {**request.headers, "Range": wanted}
+        response = (await signed.session.send(request)).raw
+        if response.status < 300:
+            return response
+        response.release()
+        self._signed.pop((url.host, url.key), None)
+        if response.status > 403:  # Below, it is about the signature or the region.
+            raise stores.refusal(response.status, retry_after=response.headers.get("Retry-After", ""))
+        return None
 
     async def unfinished(self, folder: Url) -> Iterable[tuple[str, str]]:
         """The key and id of each multipart upload below a folder. A directory bucket takes no other prefix."""
@@ -238,7 +290,7 @@ class _S3Transaction(Transaction[Url]):
             name: [*Run(0, up.size).chunks(part_bytes(up.size, _COPIED_PART_BYTES))] for name, up in uploads.items()
         }
 
-        def copy(part: tuple[str, int]) -> str:
+        def copy_part(part: tuple[str, int]) -> str:
             name, at = part
             run, source = runs[name][at], {"Bucket": self.folder.host, "Key": self._uploads[name].key}
             arguments = {"UploadId": uploads[name].id, "PartNumber": at + 1, "CopySource": source}
@@ -247,7 +299,7 @@ class _S3Transaction(Transaction[Url]):
             return self._call("upload_part_copy", self.folder / name, **arguments)["CopyPartResult"]["ETag"]
 
         parts = [(name, at) for name in names for at in range(len(runs[name]))]
-        etags = dict(zip(parts, self._each(copy, parts), strict=True))
+        etags = dict(zip(parts, self._each(copy_part, parts), strict=True))
         self._step(
             lambda name: self._complete(uploads[name], [etags[name, at] for at in range(len(runs[name]))]), names
         )

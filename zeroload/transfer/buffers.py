@@ -110,8 +110,9 @@ class Buffer:
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
-        self.dtype = dtypes.from_torch(pieces[0].memory.dtype)
-        self.itemsize = max([piece.memory.element_size() for piece in pieces])
+        dtype = pieces[0].memory.dtype
+        self.dtype = dtypes.from_torch(dtype)
+        self.itemsize = max(piece.memory.itemsize for piece in pieces) if len(pieces) > 1 else dtype.itemsize
         """Of the most exact copy."""
 
     def picked(self, elements: Strided) -> Buffer:

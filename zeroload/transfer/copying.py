@@ -39,7 +39,7 @@ class Copier:
     def __init__(self, group: RankGroup, progress: Progress, in_flight: int) -> None:
         self._heartbeat, self._progress = group.heartbeat, progress
         self.pool = Pool()
-        self.reader = Reader(self.pool, group.heartbeat, group.size, in_flight)
+        self.reader = Reader(self.pool, self._advance, group.size, in_flight)
         self.bytes_read = 0
         self.overflowed: set[str] = set()
         """The names in which a cast has taken a finite value out of range. It is complete after `pool.drain`."""
@@ -58,14 +58,14 @@ class Copier:
         # The usual load: the read is all that there is to do.
         if buffer and (memory := buffer.host_bytes(_shifted(run, shift), source.dtype)) is not None:
             for chunk in run.chunks(READ_BYTES // itemsize):
-                into = memory[(chunk.offset - run.offset) * itemsize : (chunk.stop - run.offset) * itemsize]
-                self.reader.read_into(source, chunk.offset, into, once, partial(self._advance, chunk.length * weight))
+                into, memory = memory[: chunk.length * itemsize], memory[chunk.length * itemsize :]
+                self.reader.read_into(source, chunk, into, once, chunk.length * weight)
             return
         for chunk in run.chunks(_chunk_length(task)):
             if buffer and (piece := buffer.direct_piece(_shifted(chunk, shift), source.dtype)):
                 values = piece.read(_shifted(chunk, shift))
-                then = partial(self._put, task, chunk, values)
-                self.reader.read_into(source, chunk.offset, device.host_bytes(values), once, then)
+                self.reader.read_into(source, chunk, device.host_bytes(values), once)
+                self.reader.after(partial(self._put, task, chunk, values))
             else:
                 self.reader.read(source, chunk, once, partial(self._put_from_slot, task, chunk))
 

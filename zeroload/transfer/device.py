@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,14 +18,23 @@ if TYPE_CHECKING:
 _UPLOADS_AHEAD = 3
 
 
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """Of any length, since making a type for each would take longer than most copies."""
+
+    _type_, _length_ = ctypes.c_char, 1 << 47
+    owner: torch.Tensor
+
+
 def is_host(tensor: torch.Tensor) -> bool:
     """Whether a system call can read and write the tensor's memory."""
     return tensor.is_cpu
 
 
 def host_bytes(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous host tensor."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(dtypes.to_torch("uint8")).numpy().data
+    """The memory of a contiguous host tensor. Not by `numpy()`, after which the tensor could never be resized."""
+    memory = _Memory.from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory).cast("B")[: tensor.nbytes]
 
 
 def host_tensor(memory: memoryview) -> torch.Tensor:
@@ -61,7 +71,7 @@ def comm_buffer(nbytes: int, group: dist.ProcessGroup | None, devices: Iterable[
 
 
 def accelerators(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
-    return [device for device in dict.fromkeys(tensor.device for tensor in tensors) if device.type != "cpu"]
+    return list(dict.fromkeys([tensor.device for tensor in tensors if not tensor.is_cpu]))
 
 
 def start_copy(target: torch.Tensor, source: torch.Tensor) -> None:

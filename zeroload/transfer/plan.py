@@ -21,7 +21,7 @@ from zeroload.transfer.tensors import Data, Derived, Move, Region
 
 # Whole tensors are handled this many bytes at a time, or one by one if they are larger.
 BATCH_BYTES = 32 << 20
-_WIDE_FLOATS = ("float64", "float32", "bfloat16", "float16")
+_WIDE_FLOATS = {"float64", "float32", "bfloat16", "float16"}
 
 
 class Copy(NamedTuple):
@@ -86,14 +86,8 @@ class Free(NamedTuple):
 Schedule = list[Round | Derive | Allocate | Free]
 
 
-class _End(NamedTuple):
-    """A region that is one run, by its slot."""
-
-    slot: int
-    placement: Placement
-    at: int
-    dtype: str
-    itemsize: int
+# A region that is one run: its slot, its placement, where it lies in its tensor, its type and its widest copy's bytes.
+_End = tuple[int, Placement, int, str, int]
 
 
 @without_collections()
@@ -111,7 +105,7 @@ def plan(moves: Iterable[Move], rank: int, world: int) -> tuple[Schedule, dict[i
 
 def is_local(senders: Placement, receivers: Placement, run: Run, ranks: range) -> bool:
     """Whether each rank can itself read all that it must write."""
-    if len(ranks) == 1 or senders in (receivers, Placement(ranks)):
+    if len(ranks) == 1 or senders == receivers or (senders.share is None and senders.ranks == ranks):
         return True
     if senders.share is not None:  # A short tensor leaves the last ranks without a share.
         return senders == receivers._replace(ranks=receivers.ranks[: len(senders.ranks)])
@@ -164,8 +158,8 @@ class _Planner:
 
     def _end(self, region: Region) -> _End:
         data = region.data
-        itemsize = getattr(data, "itemsize", 0)
-        return _End(self.slot(data), region.placement, 0 if region.columns else region.at, data.dtype, itemsize)
+        at = 0 if region.columns else region.at
+        return self.slot(data), region.placement, at, data.dtype, getattr(data, "itemsize", 0)
 
     def _facing(self, region: Region, block: Allocate) -> _End:
         """The block as the other end of a region's copy. For columns, it is a view that counts as the region does."""
@@ -174,7 +168,7 @@ class _Planner:
             columns = region.columns._replace(offset=region.at + region.columns.offset)
             slot, placement = next(self._numbers), placement.picked(columns)
             block.views.append((slot, columns))
-        return _End(slot, placement, 0, block.dtype, ITEMSIZE[block.dtype])
+        return slot, placement, 0, block.dtype, ITEMSIZE[block.dtype]
 
     def _round(self, copies: Iterable[Copy], nbytes: int) -> None:
         step = Round([], [], [], nbytes)
@@ -190,12 +184,11 @@ class _Planner:
 
 
 def _copy(name: str, source: _End, target: _End, run: Run) -> Copy:
-    shift, dtype = source.at - target.at, source.dtype
-    narrows = dtype in _WIDE_FLOATS and target.dtype in _WIDE_FLOATS
-    narrows = narrows and ITEMSIZE[target.dtype] == target.itemsize < ITEMSIZE[dtype]
-    receivers = target.placement.shifted(shift) if shift else target.placement
-    sent_as = target.dtype if narrows else dtype
-    return Copy(run, name, source.slot, target.slot, shift, source.placement, receivers, dtype, sent_as)
+    (out_of, senders, source_at, dtype, _), (into, receivers, target_at, target_dtype, widest) = source, target
+    if shift := source_at - target_at:
+        receivers = receivers.shifted(shift)
+    narrows = widest < ITEMSIZE[dtype] and widest == ITEMSIZE[target_dtype] and {dtype, target_dtype} <= _WIDE_FLOATS
+    return Copy(run, name, out_of, into, shift, senders, receivers, dtype, target_dtype if narrows else dtype)
 
 
 def _by_derived(move: Move) -> Iterator[tuple[Derived | None, Move]]:

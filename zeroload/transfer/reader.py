@@ -2,7 +2,7 @@
 
 Reads are grouped into jobs of about one chunk. A thread does a job's reads and nothing more, so it touches no device.
 The caller then runs the job's actions: the casts, the copies to a device and the collectives. It does so only once it
-can start no more reads, so the storage stays busy meanwhile.
+can start no more reads, so the storage stays busy meanwhile. Neighbours in a file are read as one.
 
 A rank with no core to spare gains nothing from threads while its reads come from the page cache. It reads by itself,
 until a read makes it wait.
@@ -20,6 +20,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 from zeroload.core import dtypes
@@ -31,33 +32,46 @@ from zeroload.transfer.pool import Pool, Slot
 
 # What an object store or an array of disks needs to reach its rate.
 IN_FLIGHT = 16
-# So many jobs are prepared ahead, each with at most so many actions.
-_JOBS = _ACTIONS = 64
+# So many jobs are prepared ahead, each with at most so many reads and actions.
+_JOBS, _PER_JOB = 64, 128
+# Copying a read of this size, and reading through a gap of that, are both cheaper than one more system call.
+_SMALL_BYTES, _GAP_BYTES = 16 << 10, 4 << 10
 # A local job under this share of a chunk is over before a thread could take it.
 _SMALL_SHARE = 16
 
 
 class _Read(NamedTuple):
-    stored: StoredTensor
-    offset: int
+    position: int
     into: memoryview
     once: bool
 
 
 @dataclass
 class _Job:
-    reads: list[_Read] = field(default_factory=list)
+    reads: dict[Readable, list[_Read]] = field(default_factory=dict)
     actions: list[Callable[[], object]] = field(default_factory=list)
+    count: int = 0
     nbytes: int = 0
+    progress: float = 0
     slot: Slot | None = None
     remote: tuple[Readable, int] | None = None
     """If the reads are neighbours in an object: the object, and the position at which they end."""
     future: Future[None] | None = None
 
 
+class _Elements(NamedTuple):
+    """As a file, a tensor whose elements don't lie side by side in one."""
+
+    stored: StoredTensor
+
+    def read_into(self, position: int, into: memoryview) -> None:
+        self.stored.read(position // dtypes.ITEMSIZE[self.stored.dtype], into)
+
+
 class Reader:
-    def __init__(self, pool: Pool, heartbeat: Callable[[], None], ranks: int, in_flight: int) -> None:
-        self._pool, self._heartbeat, self._in_flight = pool, heartbeat, in_flight
+    def __init__(self, pool: Pool, advance: Callable[[float], None], ranks: int, in_flight: int) -> None:
+        """`advance` is told of progress. From other threads it is told only 0, to show that reads go on."""
+        self._pool, self._advance, self._in_flight = pool, advance, in_flight
         self._uses_threads = _has_spare_cores(ranks)
         self._open = _Job()
         self._started: deque[_Job] = deque()
@@ -78,20 +92,19 @@ class Reader:
                 self._threads.shutdown(cancel_futures=True)
             self._threads, self._open, self._started, self._slots_in_use = None, _Job(), deque(), 0
 
-    def read_into(
-        self, stored: StoredTensor, offset: int, into: memoryview, once: bool, then: Callable[[], None]
-    ) -> None:
+    def read_into(self, stored: StoredTensor, run: Run, into: memoryview, once: bool, progress: float = 0) -> None:
         """Fill `into` at any time from now on. `once` says that no other process wants these bytes."""
-        self._job_for(stored, offset, len(into)).reads.append(_Read(stored, offset, into, once))
-        self.after(then)
+        job, reads, position = self._job_for(stored, run, len(into))
+        reads.append(_Read(position, into, once))
+        job.progress += progress
 
     def read(self, stored: StoredTensor, run: Run, once: bool, then: Callable[[Slot, int], None]) -> None:
         """Read at most a chunk, and tell `then` where it starts. Its slot is reused once `then`'s copies are done."""
         nbytes = run.length * dtypes.ITEMSIZE[stored.dtype]
-        job = self._job_for(stored, run.offset, nbytes)
+        job, reads, position = self._job_for(stored, run, nbytes)
         job.slot = job.slot or self._slot()
         start = job.nbytes - aligned(nbytes)
-        job.reads.append(_Read(stored, run.offset, job.slot.bytes[start : start + nbytes], once))
+        reads.append(_Read(position, job.slot.bytes[start : start + nbytes], once))
         self.after(partial(then, job.slot, start))
 
     def after(self, action: Callable[[], object]) -> None:
@@ -100,7 +113,7 @@ class Reader:
             action()
             return
         self._open.actions.append(action)
-        if len(self._open.actions) >= _ACTIONS:
+        if len(self._open.actions) >= _PER_JOB:
             self.cut()
 
     def cut(self) -> None:
@@ -109,8 +122,10 @@ class Reader:
         if job.remote or (self._uses_threads and job.nbytes * _SMALL_SHARE >= pools.CHUNK_BYTES):
             self._threads = self._threads or ThreadPoolExecutor(self._in_flight, "zeroload-read")
             job.future = self._threads.submit(self._read, job)
-        else:
+        elif job.reads:
+            waits = _waits()
             self._read(job, in_thread=False)
+            self._uses_threads |= _waits() > waits
         self._started.append(job)
         while self._started and (len(self._started) > _JOBS or self._started[0].future is None):
             self._finish_oldest()
@@ -120,14 +135,21 @@ class Reader:
         while self._started:
             self._finish_oldest()
 
-    def _job_for(self, stored: StoredTensor, offset: int, nbytes: int) -> _Job:
-        job, remote = self._open, _remote_place(stored, offset, nbytes)
-        if job.reads and (job.remote != remote or job.nbytes + nbytes > pools.CHUNK_BYTES):
+    def _job_for(self, stored: StoredTensor, run: Run, nbytes: int) -> tuple[_Job, list[_Read], int]:
+        """With its reads of the file that has the run, and the run's position there."""
+        extents = stored.extents(run)
+        if extents and len(extents) == 1:
+            file, position, _ = extents[0]
+        else:
+            file, position = _Elements(stored), run.offset * dtypes.ITEMSIZE[stored.dtype]
+        job, remote = self._open, (file, position) if getattr(file, "is_remote", False) else None
+        if job.reads and (job.remote != remote or job.nbytes + nbytes > pools.CHUNK_BYTES or job.count >= _PER_JOB):
             self.cut()
             job = self._open
+        job.count += 1
         job.nbytes += aligned(nbytes)
-        job.remote = remote and (remote[0], remote[1] + nbytes)
-        return job
+        job.remote = remote and (file, position + nbytes)
+        return job, job.reads.setdefault(file, []), position
 
     def _slot(self) -> Slot:
         while self._slots_in_use > self._in_flight:
@@ -139,6 +161,7 @@ class Reader:
         job = self._started.popleft()
         if job.future:
             job.future.result()
+        self._advance(job.progress)
         for action in job.actions:
             action()
         if job.slot:
@@ -146,33 +169,40 @@ class Reader:
             self._slots_in_use -= 1
 
     def _read(self, job: _Job, in_thread: bool = True) -> None:
-        if job.remote and len(job.reads) > 1:
-            source, stop = job.remote
-            joined = memoryview(bytearray(sum(len(read.into) for read in job.reads)))
-            source.read_into(stop - len(joined), joined)
-            for _, _, into, _ in job.reads:
-                into[:], joined = joined[: len(into)], joined[len(into) :]
-            return self._heartbeat()
-        for stored, offset, into, once in job.reads:
-            if not self._abandoned:
-                waits = None if self._uses_threads else _waits()
-                positioned.intent.once = once and in_thread
+        for file, reads in job.reads.items():
+            for neighbours in [reads] if job.remote else _neighbours(reads):
+                if self._abandoned:
+                    return
+                positioned.intent.once = in_thread and neighbours[0].once
                 try:
-                    stored.read(offset, into)
+                    _read_together(file, neighbours)
                 finally:
                     positioned.intent.once = False
-                if waits is not None and _waits() > waits:
-                    self._uses_threads = True
-                self._heartbeat()
+                self._advance(0)
 
 
-def _remote_place(stored: StoredTensor, offset: int, nbytes: int) -> tuple[Readable, int] | None:
-    """The object and the position of these bytes, if they lie side by side in a store."""
-    first = stored.extents(Run(offset, 1))
-    if not (first and getattr(first[0].file, "is_remote", False)):
-        return None
-    extents = stored.extents(Run(offset, nbytes // dtypes.ITEMSIZE[stored.dtype])) or []
-    return extents[0][:2] if len(extents) == 1 else None
+def _neighbours(reads: list[_Read]) -> Iterator[list[_Read]]:
+    """Small reads that lie close to each other come together. Any other is alone."""
+    together: list[_Read] = []
+    reach = -1
+    for read in sorted(reads, key=itemgetter(0)):
+        is_small = len(read.into) <= _SMALL_BYTES
+        if together and not (is_small and read.position <= reach):
+            yield together
+            together = []
+        together.append(read)
+        reach = read.position + len(read.into) + _GAP_BYTES if is_small else -1
+    yield together
+
+
+def _read_together(file: Readable, reads: list[_Read]) -> None:
+    start = reads[0].position
+    if len(reads) == 1:
+        return file.read_into(start, reads[0].into)
+    joined = memoryview(bytearray(max(position + len(into) for position, into, _ in reads) - start))
+    file.read_into(start, joined)
+    for position, into, _ in reads:
+        into[:] = joined[position - start : position - start + len(into)]
 
 
 def _has_spare_cores(ranks: int) -> bool:

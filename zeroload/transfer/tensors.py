@@ -71,7 +71,7 @@ class Region(NamedTuple):
     def span(self) -> Run:
         """In the tensor, from its first element to its last."""
         if not self.columns:
-            return Run(self.at + self.run.offset, self.run.length)
+            return Run(self.at + self.run.offset, self.run.length) if self.at else self.run
         first, last = self.columns.position(self.run.offset), self.columns.position(self.run.stop - 1)
         return Run(self.at + first, last + 1 - first)
 
@@ -99,9 +99,12 @@ class Tensor:
         self.shape, self.dtype, self.whole = shape, dtype, whole or Run(0, math.prod(shape))
         self.regions = regions if len(regions) < 2 else sorted(regions, key=lambda region: region.span.offset)
         self.has_columns = self.has_derived = False
+        self.is_stored = True
+        """Whether none of it is in a model's memory, or computed from that."""
         for region in regions:
             self.has_columns |= region.columns is not None
             self.has_derived |= isinstance(region.data, Derived)
+            self.is_stored &= not isinstance(region.data, (Buffer, Derived))
 
     @staticmethod
     def of(shape: tuple[int, ...], data: Data, placement: Placement) -> Tensor:

@@ -23,6 +23,7 @@ class Groups:
         self.rank, self.ranks = (calling.rank(), range(calling.size())) if calling is not None else (0, range(1))
         self._numbers = {member: at for at, member in enumerate(_members(calling))}
         self._known: dict[Any, Ranks] = {}
+        self._partitions: dict[tuple[Any, int], tuple[Placement, Run]] = {}
 
     @property
     def has_subgroups(self) -> bool:
@@ -35,8 +36,11 @@ class Groups:
 
     def partition(self, parameter: Any) -> tuple[Placement, Run]:
         """How a ZeRO-3 parameter is spread, and this rank's run of it."""
-        placement = Placement.even(self.ranks_of(parameter.ds_process_group), parameter.ds_numel)
-        return placement, placement.held_by(self.rank, Run(0, parameter.ds_numel))
+        group, numel = alike = parameter.ds_process_group, parameter.ds_numel
+        if alike not in self._partitions:
+            placement = Placement.even(self.ranks_of(group), numel)
+            self._partitions[alike] = placement, placement.held_by(self.rank, Run(0, numel))
+        return self._partitions[alike]
 
     def require_world(self) -> None:
         self._numbered(_members(None))

@@ -6,6 +6,7 @@ On a shared disk this takes two meetings, and the files are parsed once however 
 
 from __future__ import annotations
 
+import copyreg
 import io
 import itertools
 import pickle
@@ -113,14 +114,18 @@ def _place(path: Location) -> Hashable:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, buffer: io.BytesIO) -> None:
-        super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
-        self.files: list[File] = []
+        files = self.files = list[File]()
 
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, File):
-            return NotImplemented
-        self.files.append(value)
-        return fs.reopened, (value.description,)
+        def describe(file: File) -> Any:
+            files.append(file)
+            return fs.reopened, (file.description,)
+
+        self.dispatch_table = copyreg.dispatch_table | dict.fromkeys(_with_subclasses(File), describe)
+        super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    return [kind, *itertools.chain.from_iterable(map(_with_subclasses, kind.__subclasses__()))]
 
 
 def _packed(own: Finding, view: Hashable) -> tuple[Hashable, Hashable, bytes] | None:

@@ -12,6 +12,7 @@ import torch
 
 from zeroload.core.catalog import Catalog, renamed_modules
 from zeroload.core.names import Patterns, Rename, Selection, new_names, prefix_changes, rekeyed, resolve_prefixes
+from zeroload.core.patching import without_collections
 from zeroload.formats.rounding import MaybeHooked
 from zeroload.models.hooks import (
     KEPT_BYTES,
@@ -196,6 +197,7 @@ class SourceState:
         given.update({name: value for name, value in saved.items() if name in own or name in self.unreadable})
         return own
 
+    @without_collections()
     def _fill(self, batch: Batch, waiting: set[str]) -> Batch:
         """Hand over every name that is not waiting for a hook, with its value."""
         for name in list(self._selected):
@@ -213,7 +215,7 @@ class SourceState:
 
     def _take_hooked_values(self) -> dict[str, dict[str, Any]]:
         given: dict[str, dict[str, Any]] = {root: {} for root in self.hooked}
-        for name in list(self._values):
+        for name in list(self._values) if self.hooked else ():
             if (root := self._root_of(name)) is not None:
                 given[root][name] = self._values.pop(name)
         return given
