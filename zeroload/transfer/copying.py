@@ -54,7 +54,7 @@ class Copier:
             return self.reader.after(partial(self.copy, task))
         itemsize = dtypes.ITEMSIZE[source.dtype]
         self.bytes_read += run.length * itemsize
-        buffer = target if in_place and isinstance(target, Buffer) else None
+        buffer = target if (in_place or self.reader.is_idle) and isinstance(target, Buffer) else None
         # The usual load: the read is all that there is to do.
         if buffer and (memory := buffer.host_bytes(_shifted(run, shift), source.dtype)) is not None:
             for chunk in run.chunks(READ_BYTES // itemsize):

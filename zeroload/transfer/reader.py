@@ -92,6 +92,11 @@ class Reader:
                 self._threads.shutdown(cancel_futures=True)
             self._threads, self._open, self._started, self._slots_in_use = None, _Job(), deque(), 0
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether every action so far has run."""
+        return not (self._started or self._open.actions)
+
     def read_into(self, stored: StoredTensor, run: Run, into: memoryview, once: bool, progress: float = 0) -> None:
         """Fill `into` at any time from now on. `once` says that no other process wants these bytes."""
         job, reads, position = self._job_for(stored, run, len(into))
@@ -122,10 +127,8 @@ class Reader:
         if job.remote or (self._uses_threads and job.nbytes * _SMALL_SHARE >= pools.CHUNK_BYTES):
             self._threads = self._threads or ThreadPoolExecutor(self._in_flight, "zeroload-read")
             job.future = self._threads.submit(self._read, job)
-        elif job.reads:
-            waits = _waits()
+        else:
             self._read(job, in_thread=False)
-            self._uses_threads |= _waits() > waits
         self._started.append(job)
         while self._started and (len(self._started) > _JOBS or self._started[0].future is None):
             self._finish_oldest()
@@ -173,11 +176,13 @@ class Reader:
             for neighbours in [reads] if job.remote else _neighbours(reads):
                 if self._abandoned:
                     return
-                positioned.intent.once = in_thread and neighbours[0].once
+                positioned.intent.once, waits = in_thread and neighbours[0].once, _waits()
                 try:
                     _read_together(file, neighbours)
                 finally:
                     positioned.intent.once = False
+                if _waits() > waits:  # Not counting the heartbeat, which waits for the store.
+                    self._uses_threads = True
                 self._advance(0)
 
 
