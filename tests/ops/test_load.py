@@ -383,3 +383,12 @@ def test_memory_does_not_grow_with_the_model(method, tmp_path):
         return transformers_models.peak_mib(zeroload.load, engines.build("3-bf16", make), folder, method=method)
 
     assert max(peak_mib(2), peak_mib(8)) < (32 if method == "direct" else 128)
+
+
+def test_a_tensor_can_still_be_resized_after_a_load_and_a_save(tmp_path):
+    model = nn.Module()
+    model.register_buffer("table", torch.zeros(5))
+    save_file({"table": torch.ones(5)}, tmp_path / "in.safetensors")
+    zeroload.load(model, tmp_path / "in.safetensors")
+    zeroload.save(model, tmp_path / "out.safetensors")
+    assert model.table.resize_(1000)[:5].tolist() == [1] * 5

@@ -1,5 +1,6 @@
 """Reads that run ahead: how many are in flight, how they are merged, and how they end."""
 
+import random
 import threading
 import time
 
@@ -99,6 +100,25 @@ def test_neighbours_in_an_object_are_one_request_and_gaps_are_not_fetched(monkey
             moves.append(Move("w", source, Tensor.in_memory(found[-1], executor.everyone), source.whole))
         executor.move(moves)
     assert sorted(requests) == [(0, 400), (404, 212)]
+    assert all(torch.equal(one.float(), VALUES[run.offset : run.stop]) for one, run in zip(found, runs, strict=True))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("seed", range(5))
+def test_small_reads_of_a_disk_are_merged_in_any_order_and_where_they_overlap(seed, monkeypatch):
+    monkeypatch.setattr(reader, "_SMALL_BYTES", 4 * 20)
+    monkeypatch.setattr(reader, "_GAP_BYTES", 4 * 5)
+    draw, requests = random.Random(seed), []
+    runs = [Run(draw.randrange(NUMEL - 25), draw.randint(1, 25)) for _ in range(60)]
+    found = [torch.zeros(run.length, dtype=draw.choice([torch.float32, torch.float64])) for run in runs]
+    file = Bytes(lambda *request: requests.append(request))
+    with moving(monkeypatch) as executor:
+        ends = [
+            (file.source(executor.everyone, *run), Tensor.in_memory(one, executor.everyone))
+            for run, one in zip(runs, found, strict=True)
+        ]
+        executor.move([Move("w", source, target, source.whole) for source, target in ends])
+    assert len(requests) < len(runs)
     assert all(torch.equal(one.float(), VALUES[run.offset : run.stop]) for one, run in zip(found, runs, strict=True))
 
 
