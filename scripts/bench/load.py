@@ -19,7 +19,8 @@ def run(bench):
     for title, rows in bench.on_ranks(bench.ranks, _tables, *files):
         if title.startswith("Warm cache"):
             firsts = [bench.on_ranks(bench.ranks, _first_call, files[0]) for _ in range(bench.repeats)]
-            rows.insert(1, firsts[0]._replace(seconds=[first.seconds[0] for first in firsts]))
+            largest = max(firsts, key=lambda first: first.extra_bytes)
+            rows.insert(1, largest._replace(seconds=[first.seconds[0] for first in firsts]))
         yield title, rows
     for path in files[1:]:
         shutil.rmtree(path.parent)

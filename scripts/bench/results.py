@@ -21,11 +21,12 @@ def markdown(table):
         if not (seconds := row["seconds"]):
             lines.append(f"| {row['name']} | not run: {row['absent']} | | | |")
             continue
-        spread = f" ({min(seconds):.3f} to {max(seconds):.3f})" if len(seconds) > 1 else ""
+        places = 4 if _median(row) < 0.05 else 3
+        spread = f" ({min(seconds):.{places}f} to {max(seconds):.{places}f})" if len(seconds) > 1 else ""
         rate = f"{row['nbytes'] / _median(row) / 1e9:.2f}" if row["nbytes"] else ""
         ratio = _cost(row) / _cost(table["rows"][0])
         extra = "" if row["extra_bytes"] is None else f"{row['extra_bytes'] / 2**20:,.0f}"
-        lines.append(f"| {row['name']} | {_median(row):.3f}{spread} | {rate} | {ratio:.2f}x | {extra} |")
+        lines.append(f"| {row['name']} | {_median(row):.{places}f}{spread} | {rate} | {ratio:.2f}x | {extra} |")
     return "\n".join(lines) + "\n"
 
 

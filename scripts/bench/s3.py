@@ -40,7 +40,8 @@ def _race(bench, path, signed):
         "bare ranged GETs": _ranged_gets(signed, own_ranges(model, path)),
         "Run:ai Model Streamer": peers.model_streamer(model, path, url),
     }
-    contenders["zeroload.load"]()  # A process makes its client once.
+    for contender in filter(callable, contenders.values()):
+        contender()  # A process makes its client once.
     size = path.stat().st_size
     return bench.race(
         contenders, lambda _: clear_partitions(model), lambda _: check_partitions(model, path), None, size

@@ -392,3 +392,13 @@ def test_a_tensor_can_still_be_resized_after_a_load_and_a_save(tmp_path):
     zeroload.load(model, tmp_path / "in.safetensors")
     zeroload.save(model, tmp_path / "out.safetensors")
     assert model.table.resize_(1000)[:5].tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("nbytes", [0, 16])
+def test_a_weight_whose_storage_was_freed_is_refused(nbytes, tmp_path):
+    model, path = nn.Linear(8, 8), tmp_path / "w.safetensors"
+    save_file(nn.Linear(8, 8).state_dict(), path)
+    model.weight.untyped_storage().resize_(nbytes)
+    for verb in (zeroload.load, zeroload.save, zeroload.verify):
+        with pytest.raises(zeroload.UnsupportedError, match="storage has been freed of weight"):
+            verb(model, path)

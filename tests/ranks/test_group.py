@@ -47,7 +47,7 @@ def test_a_save_under_if_rank_is_0_names_the_absent_and_the_next_works(tmp_path)
 @pytest.mark.ranks(3)
 def test_ranks_that_differ_in_call_options_or_model_are_refused(tmp_path):
     engine, odd, state = engines.engine(), dist.get_rank() == 1, weights()
-    with all_raise(RankError, r"ranks 0, 2 in save\(\), starting; rank 1 in load\(\)"):
+    with all_raise(RankError, r"ranks 0, 2 in save\(\); rank 1 in load\(\)"):
         zeroload.load(engine, state) if odd else zeroload.save(engine, tmp_path)
     with all_raise(RankError, "disagree on the dtype .*rank 1: torch.float32"):
         zeroload.save(engine, tmp_path, dtype=torch.float32 if odd else None)

@@ -131,7 +131,9 @@ def test_renewed_keys_are_used_even_by_a_checkpoint_that_is_open(bucket, tmp_pat
     renew("first")
     with zeroload.open(url) as opened:
         renew("second")
+        bucket.proxy.reset()
         assert_same(opened, STATE)
+    assert all("=second/" in request.headers["Authorization"] for request in bucket.proxy.requests)
 
 
 def test_bodies_go_plain_over_tls(bucket, tmp_path, monkeypatch):

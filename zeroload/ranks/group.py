@@ -102,11 +102,9 @@ class RankGroup:
         if self.size == 1:
             return decide([note]) if decide else None  # type: ignore[return-value]
         with self._using_store():
-            if self._mailbox is None:
-                self._mailbox, step = self._open_mailbox(), _START
-            verdict = self._mailbox.rendezvous(
-                (f"{self.verb}(), {step}", note), judge, partial(self._absent, step), payload
-            )
+            give_up = partial(self._absent, step if self._mailbox else _START)
+            self._mailbox = self._mailbox or self._open_mailbox()
+            verdict = self._mailbox.rendezvous((f"{self.verb}(), {step}", note), judge, give_up, payload)
         if isinstance(verdict, _Failure):
             self._failure = verdict.error
             raise verdict.error
@@ -268,6 +266,8 @@ def _check(notes: list[tuple[str, Any]]) -> None:
         raise first
     steps = ranks_by_value(step for step, _ in notes)
     if len(steps) > 1:
+        verbs = ranks_by_value(step.partition(",")[0] for step, _ in notes)
+        steps = verbs if len(verbs) > 1 else steps
         found = shorten((f"{name_ranks(ranks)} in {step}" for step, ranks in steps.items()), "; ")
         raise RankError(f"The ranks are not in the same call: {found}. All must make the same calls in the same order.")
 

@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 # The store refuses a value over 8 MiB.
 _PART_BYTES = 4 << 20
-_FRAME = struct.Struct("<II")  # rank, length
+# A part's rank, and the bytes left of its value. So no two parts are equal, of which FileStore would drop one.
+_FRAME = struct.Struct("<II")
 _NOTHING = b"?"
 # Polls slow down as the wait grows: they add at most a tenth to it, and leave the processor to ranks that work.
 # The floor spares the store of a large job.
@@ -94,9 +95,9 @@ class Mailbox:
         if self._payload_key:
             self._append(self._payload_key, payload)
         self._append(f"{key}/notes", note)
-        count, (spent, self._keys.spent) = self._store.add(f"{key}/count", 1), (self._keys.spent, [])
-        for one in spent if count == 1 else ():
-            self._store.delete_key(one)
+        count = self._store.add(f"{key}/count", 1)
+        for spent in self._keys.spent if count == 1 else ():
+            self._store.delete_key(spent)
         if count == self._size:
             notes = self._frames(f"{key}/notes")
             # A job that was killed here before a restart has counted some ranks twice.
@@ -108,8 +109,8 @@ class Mailbox:
         (author, length), data = _FRAME.unpack_from(posted), posted[_FRAME.size :]
         rest = [f"{key}/rest{author}"] if len(data) < length else []
         self._all_came, verdict = pickle.loads(data + self._frames(*rest)[author] if rest else data)
-        keys = [f"{key}/notes", f"{key}/count", f"{key}/verdict", *rest]
-        self._keys.spent, self._keys.in_use = self._keys.in_use if self._all_came else [], keys
+        self._keys.spent = self._keys.in_use if self._all_came else []
+        self._keys.in_use = [f"{key}/notes", f"{key}/count", f"{key}/verdict", *rest]
         if old_payload and self._all_came:
             self._store.delete_key(old_payload)
         return verdict
@@ -172,14 +173,14 @@ class Mailbox:
 
     def _append_bytes(self, key: str, data: bytes) -> None:
         for start in range(0, len(data), _PART_BYTES):
-            part = data[start : start + _PART_BYTES]
-            self._store.append(key, _FRAME.pack(self._rank, len(part)) + part)
+            self._store.append(key, _FRAME.pack(self._rank, len(data) - start) + data[start : start + _PART_BYTES])
 
     def _frames(self, key: str) -> dict[int, bytearray]:
         data, at = memoryview(self._peek(key)), 0
         by_rank: dict[int, bytearray] = {}
         while at < len(data):
-            rank, length = _FRAME.unpack_from(data, at)
+            rank, left = _FRAME.unpack_from(data, at)
+            length = min(left, _PART_BYTES)
             at += _FRAME.size + length
             by_rank.setdefault(rank, bytearray()).extend(data[at - length : at])
         return by_rank

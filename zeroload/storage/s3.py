@@ -60,8 +60,9 @@ _CUT = (exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.Incom
 
 
 class _Signed(NamedTuple):
-    """A GET that went well, and the session that sent it."""
+    """A GET that went well, with the filesystem that signed it and the session that sent it."""
 
+    filesystem: Any
     session: Any
     request: Any
     made: float
@@ -122,13 +123,14 @@ class S3(Bucket, Writable[Url]):
         _getting.set((wanted, sent))
         body = (await filesystem._call_s3("get_object", Bucket=url.host, Key=url.key))["Body"]
         self._signed = {place: one for place, one in self._signed.items() if one.is_fresh}
-        self._signed[url.host, url.key] = _Signed(client._endpoint.http_session, sent[-1], time.monotonic())
+        session = client._endpoint.http_session  # No public name leads to it.
+        self._signed[url.host, url.key] = _Signed(filesystem, session, sent[-1], time.monotonic())
         return getattr(body, "raw_stream", body)
 
     async def _repeat_get(self, url: Url, wanted: str) -> Any:
         """None if it must be signed anew. Building and signing a request costs more than receiving its megabytes."""
         signed = self._signed.get((url.host, url.key))
-        if not (signed and signed.is_fresh):
+        if not (signed and signed.is_fresh and signed.filesystem is self._filesystem):
             return None
         request = copy.copy(signed.request)
         request.headers = {**request.headers, "Range": wanted}

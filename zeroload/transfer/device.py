@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from zeroload.core import dtypes
+from zeroload.core.errors import UnsupportedError
 
 if TYPE_CHECKING:
     import torch
@@ -19,10 +20,10 @@ _UPLOADS_AHEAD = 3
 
 
 class _Memory(ctypes.Array[ctypes.c_char]):
-    """Of any length, since making a type for each would take longer than most copies."""
+    """The bytes from an address on. It spans the address space, since a type for each length is slow to make."""
 
     _type_, _length_ = ctypes.c_char, 1 << 47
-    owner: torch.Tensor
+    owner: torch.UntypedStorage
 
 
 def is_host(tensor: torch.Tensor) -> bool:
@@ -30,10 +31,18 @@ def is_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether its storage has shrunk under it, as offloading does by `resize_(0)`."""
+    least = tensor.numel() if tensor.is_contiguous() else 1
+    return least > 0 and tensor.untyped_storage().nbytes() < (tensor.storage_offset() + least) * tensor.itemsize
+
+
 def host_bytes(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous host tensor. Not by `numpy()`, after which the tensor could never be resized."""
+    if is_freed(tensor):
+        raise UnsupportedError("A tensor's storage has been freed. Undo the offloading that did so, and call again.")
     memory = _Memory.from_address(tensor.data_ptr())
-    memory.owner = tensor
+    memory.owner = tensor.untyped_storage()
     return memoryview(memory).cast("B")[: tensor.nbytes]
 
 

@@ -7,7 +7,8 @@ can start no more reads, so the storage stays busy meanwhile. Neighbours in a fi
 A rank with no core to spare gains nothing from threads while its reads come from the page cache. It reads by itself,
 until a read makes it wait.
 
-Memory is a slot of the pool for each job in flight, and none for reads that go straight to their place.
+Memory is a slot of the pool for each job in flight, and none for reads that go straight to their place. Neighbours pass
+through a buffer of at most a chunk.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ class _Job:
 
 
 class _Elements(NamedTuple):
-    """As a file, a tensor whose elements don't lie side by side in one."""
+    """A tensor whose elements don't lie side by side in a file, read as if they did."""
 
     stored: StoredTensor
 

@@ -16,6 +16,7 @@ from zeroload.models.deepspeed.layouts import PIPELINE, Unsplit, class_names
 from zeroload.models.deepspeed.optimizers import FlatGroup
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.transfer.buffers import Piece
+from zeroload.transfer.device import is_freed
 from zeroload.transfer.memory import why_not_dense
 
 _SPLIT_MODULES = {
@@ -56,6 +57,10 @@ def refuse_unsupported(
         raise UnsupportedError(
             f"zeroload does not support {layout}, and has changed nothing. "
             "Use DeepSpeed's own save_checkpoint and load_checkpoint for this model."
+        )
+    if freed := [name for name, tensor in tensors if not is_partitioned(tensor) and is_freed(tensor)]:
+        raise UnsupportedError(
+            f"The storage has been freed of {shorten(freed)}. Nothing was changed. Undo the offloading that freed it."
         )
 
 
