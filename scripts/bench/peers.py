@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 
 from bench.harness import Absent, own_ranges, own_slices
 
+_NOT_INSTALLED = Absent("it needs the `bench` extra")
+
 
 def gathered_recipe(model, path):
     """What DeepSpeed's documentation advises: rank 0 maps the file, and fills each module while it is gathered."""
@@ -64,7 +66,7 @@ def fastsafetensors(model, path):
     try:
         from fastsafetensors import SafeTensorsFileLoader, SafeTensorsMetadata
     except ImportError:
-        return Absent("it is not installed")
+        return _NOT_INSTALLED
     slices = list(own_slices(model))
     ranges = sorted((position, position + values.nbytes) for values, position in own_ranges(model, path))
 
@@ -88,7 +90,7 @@ def model_streamer(model, path, url=None):
     try:
         from runai_model_streamer import FileChunks, FileStreamer
     except ImportError:
-        return Absent("it is not installed")
+        return _NOT_INSTALLED
     ranges = sorted(own_ranges(model, path), key=lambda one: one[1])
     positions, sizes = [position for _, position in ranges], [values.nbytes for values, _ in ranges]
     request = FileChunks(0, url or str(path), positions, sizes)
