@@ -13,6 +13,7 @@ import shutil
 import stat
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ from typing import Any, TypeVar
 from zeroload.core.errors import CheckpointError
 from zeroload.storage.base import Description, File, Kind, SourceError, cannot_read
 from zeroload.storage.drafts import Output, Transaction, Writable, cannot_write, prefix
-from zeroload.storage.positioned import read_at, start_write_back, write_at
+from zeroload.storage.positioned import drop_from_cache, read_at, start_write_back, write_at
 
 T = TypeVar("T")
 
@@ -29,6 +30,8 @@ T = TypeVar("T")
 _PERMITS = [None] * 128
 # Enough for the disk to get large requests.
 _WRITE_BACK_BYTES = 4 << 20
+# A range is mostly on the disk by the time that so many more write-backs have started.
+_WRITE_BACKS_CACHED = 16
 # Writers go through the shards in order, so few are in use at once.
 _OPEN_FILES = 32
 _JOURNAL_NAME = ".journal"
@@ -261,7 +264,10 @@ class _DiskTransaction(Transaction[Path]):
 
 
 class _DiskOutput(Output):
-    """It keeps no buffer, and has the kernel start writing back early, so that the disk works while we do."""
+    """It keeps no buffer, and has the kernel start writing back early, so that the disk works while we do.
+
+    What is on the disk leaves the cache, so that the next writes reuse its pages and push nothing else out.
+    """
 
     is_shareable = True
 
@@ -270,6 +276,7 @@ class _DiskOutput(Output):
         self._descriptors: dict[str, int] = {}
         self._dirty: dict[str, tuple[int, int, int]] = {}
         """Where the bytes start and stop that each file has taken since its last write-back, and their number."""
+        self._cached: deque[tuple[str, int, int]] = deque()
 
     def is_reachable(self) -> bool:
         with contextlib.suppress(OSError):
@@ -290,7 +297,7 @@ class _DiskOutput(Output):
         if nbytes < _WRITE_BACK_BYTES:
             self._dirty[name] = start, stop, nbytes
         else:
-            start_write_back(self._descriptors[name], start, stop - start)
+            self._write_back(name, start, stop - start)
 
     def flush(self) -> dict[str, Any]:
         for name in [*self._descriptors]:
@@ -301,6 +308,14 @@ class _DiskOutput(Output):
         while self._descriptors:  # Only after a failure, which is the error to report.
             with contextlib.suppress(OSError):
                 os.close(self._descriptors.popitem()[1])
+
+    def _write_back(self, name: str, position: int, nbytes: int) -> None:
+        start_write_back(self._descriptors[name], position, nbytes)
+        self._cached.append((name, position, nbytes))
+        if len(self._cached) > _WRITE_BACKS_CACHED:
+            name, position, nbytes = self._cached.popleft()
+            if name in self._descriptors:
+                drop_from_cache(self._descriptors[name], position, nbytes)
 
     def _finish(self, name: str) -> None:
         descriptor = self._descriptors.pop(name)

@@ -64,6 +64,13 @@ def start_write_back(descriptor: int, position: int, nbytes: int) -> None:
         function(descriptor, position, nbytes, _SYNC_FILE_RANGE_WRITE)
 
 
+def drop_from_cache(descriptor: int, position: int, nbytes: int) -> None:
+    """The pages that a local disk has taken. Only a hint too: pages that are still to be written stay."""
+    with contextlib.suppress(OSError):
+        if _is_block_device(os.fstat(descriptor).st_dev):
+            os.posix_fadvise(descriptor, position, nbytes, os.POSIX_FADV_DONTNEED)
+
+
 @functools.cache
 def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
     function = getattr(ctypes.CDLL(None), "sync_file_range", None)
