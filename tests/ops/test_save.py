@@ -198,7 +198,7 @@ def test_dropping_pages_that_ranks_share_from_the_cache_loses_nothing(tmp_path, 
     monkeypatch.setattr("zeroload.storage.disk._WRITE_BACK_BYTES", 1)
     monkeypatch.setattr("zeroload.storage.positioned._is_block_device", lambda number: True)
     monkeypatch.setattr(os, "posix_fadvise", lambda *given, real=os.posix_fadvise: dropped.append(real(*given)))
-    engine = engines.engine("3-bf16", lambda: Stack(**{f"layer{n}": nn.Linear(131, 131) for n in range(20)}))
+    engine = engines.engine("3-bf16", lambda: Stack(**{f"layer{n}": nn.Linear(7, 7) for n in range(150)}))
     zeroload.save(engine, tmp_path / "out.safetensors")
     assert dropped
     assert_same(load_file(tmp_path / "out.safetensors"), seen(engine))
