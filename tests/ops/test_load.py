@@ -372,17 +372,24 @@ def test_key_and_tag_are_never_ignored(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.ranks(2, hardware="cpu")
-@pytest.mark.parametrize("method", ["direct", "exchange"])
-def test_memory_does_not_grow_with_the_model(method, tmp_path):
+@pytest.mark.parametrize(
+    ("method", "is_cached", "most_mib"),
+    [("direct", True, 32), ("exchange", True, 128), ("direct", False, 128), ("exchange", False, 192)],
+)
+def test_memory_does_not_grow_with_the_model(method, is_cached, most_mib, tmp_path):
+    """With a cast. A save leaves most of its files out of the cache, and reads that wait fill the whole pool."""
+
     def peak_mib(layers):
         def make():
             return nn.ParameterList(nn.Parameter(torch.ones(5001, 5001)) for _ in range(layers))  # 100 MB each
 
         model, folder = engines.build("3-fp32", make), tmp_path / str(layers)
         zeroload.save(model, folder, max_shard_size="150MB")
+        for path in folder.iterdir() if is_cached else ():
+            path.read_bytes()
         return transformers_models.peak_mib(zeroload.load, engines.build("3-bf16", make), folder, method=method)
 
-    assert max(peak_mib(2), peak_mib(8)) < (32 if method == "direct" else 128)
+    assert max(peak_mib(2), peak_mib(8)) < most_mib
 
 
 def test_a_tensor_can_still_be_resized_after_a_load_and_a_save(tmp_path):
