@@ -57,7 +57,9 @@ class View(StoredTensor):
         strides: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__(shape, dtype)
-        self.storage, self.offset, self.strides = storage, offset, strides
+        self.storage = storage
+        self.offset = offset
+        self.strides = strides
 
     @property
     def reads_ahead(self) -> bool:

@@ -122,7 +122,9 @@ class S3(Bucket, Writable[Url]):
         client.meta.events.register_first("before-send.s3.GetObject", _add_range, unique_id=_TOKEN)
         _getting.set((wanted, sent))
         body = (await filesystem._call_s3("get_object", Bucket=url.host, Key=url.key))["Body"]
-        self._signed = {place: one for place, one in self._signed.items() if one.is_fresh}
+        self._signed.pop((url.host, url.key), None)  # So that they stay in the order of their age.
+        while self._signed and not self._signed[oldest := next(iter(self._signed))].is_fresh:
+            del self._signed[oldest]
         session = client._endpoint.http_session  # No public name leads to it.
         self._signed[url.host, url.key] = _Signed(filesystem, session, sent[-1], time.monotonic())
         return getattr(body, "raw_stream", body)

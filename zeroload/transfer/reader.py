@@ -177,12 +177,13 @@ class Reader:
             for neighbours in [reads] if job.remote else _neighbours(reads):
                 if self._abandoned:
                     return
-                positioned.intent.once, waits = in_thread and neighbours[0].once, _waits()
+                waits = None if self._uses_threads else _waits()
+                positioned.intent.once = in_thread and neighbours[0].once
                 try:
                     _read_together(file, neighbours)
                 finally:
                     positioned.intent.once = False
-                if _waits() > waits:  # Not counting the heartbeat, which waits for the store.
+                if waits is not None and _waits() > waits:  # Not counting the heartbeat, which waits for the store.
                     self._uses_threads = True
                 self._advance(0)
 
