@@ -9,6 +9,7 @@ import gc
 import math
 import time
 from collections import Counter
+from operator import attrgetter
 from typing import NamedTuple
 
 from zeroload.core.runs import Placement, Run, batches
@@ -97,31 +98,32 @@ class Job:
         return Cost(requests, sum(self.sizes), self.files * len(self.ranks), seconds=(seconds, seconds))
 
     def exchange(self):
-        started, size = time.process_time(), len(self.ranks)
+        started = time.process_time()
         readers = buckets.share_out(self.sizes, self.readers)
         moves, step = self.planned(map(Placement.on, readers))
-        cut, first = [], None
-        for bucket in buckets.slice_buckets(step.to_some):
-            for sending in (True, False):
-                assert sum(buckets.route(bucket, self.readers[0], size, sending).sizes) <= buckets.BUCKET_BYTES
-            cut.append(bucket)
-            first = first or time.process_time() - started
+        rounds, first = 0, None
+        for bucket in buckets.slice_buckets(step.to_some, 0):
+            for end in (buckets.sole_senders, attrgetter("receivers")):
+                assert sum(part.sent_bytes for _, part, _ in buckets.held(bucket, end, 0)) <= buckets.BUCKET_BYTES
+            rounds, first = rounds + 1, first or time.process_time() - started
         seconds = first, time.process_time() - started
 
         @functools.cache
-        def slices(placement, run):
-            _require_tiling(found := [held for _, held in placement.holders(run)], run)
-            return len(found)
+        def require_shares(placement, run):
+            _require_tiling([held for _, held in placement.holders(run)], run)
 
-        parts, requests = [[] for _ in moves], 0
-        for part in (*step.local, *(part for bucket in cut for part in bucket)):
+        parts = [[] for _ in moves]
+        for part in step.local:
             parts[part.name].append(part.run)
-            count = slices(part.receivers, part.run)
-            requests += 1 if buckets.is_thin(part) else count
+        for reader in self.readers:  # Each reader's parts are those that it would cut if it were alone.
+            own = [copy for copy in step.to_some if reader in copy.senders.ranks]
+            for part in (part for bucket in buckets.slice_buckets(own, reader) for part in bucket.own):
+                parts[part.name].append(part.run)
+                require_shares(part.receivers, part.run)
         for move in moves:
             _require_tiling(parts[move.name], move.run)
         opens = len({(reader, self.file_of[at]) for at, reader in enumerate(readers)})
-        return Cost(requests, sum(self.sizes), opens, len(cut), seconds)
+        return Cost(sum(map(len, parts)), sum(self.sizes), opens, rounds, seconds)
 
     def gather(self):
         requests = sum(-(-size // READ_BYTES) for size in self.sizes)
@@ -153,7 +155,7 @@ def table(shapes):
 
 
 if __name__ == "__main__":
-    gc.disable()  # Unlike a rank, this keeps every bucket.
+    gc.disable()  # As a rank does while it plans.
     for model in (dense_405b, moe_671b):
         shapes = model()
         print(f"\n**{model.__doc__[:-1]}**: {sum(map(math.prod, shapes)):,} parameters in {len(shapes):,} tensors\n")

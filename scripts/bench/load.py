@@ -33,7 +33,8 @@ def _tables(bench, path, pickled, wide):
         "Warm cache": partial(_against_peers, bench, model, path, warm),
         "Cold cache": partial(_against_peers, bench, model, path, evict),
         "From a torch file, warm cache": partial(_from_pickle, bench, model, pickled, path),
-        "From fp32 with a cast, warm cache": partial(_with_cast, bench, model, wide),
+        "From fp32 with a cast, warm cache": partial(_with_cast, bench, model, wide, warm),
+        "From fp32 with a cast, cold cache": partial(_with_cast, bench, model, wide, evict),
         "One small tensor of the model": partial(_one_tensor, bench, model, path),
         "Into an engine with fp32 masters, warm cache": partial(_with_masters, bench, model, path),
     }
@@ -114,7 +115,7 @@ def _from_pickle(bench, model, path, truth):
     return race(bench, model, path, contenders, truth=truth)
 
 
-def _with_cast(bench, model, path):
+def _with_cast(bench, model, path, cache):
     contenders = ours(model, path) | {"safetensors get_slice": peers.get_slice(model, path)}
     ranges, buffer = own_ranges(model, path), torch.zeros(1 << 20, pin_memory=bench.gpu)
 
@@ -125,7 +126,7 @@ def _with_cast(bench, model, path):
                     os.preadv(file.fileno(), [limits.as_bytes(buffer[: len(part)])], position + index * buffer.nbytes)
                     part.copy_(buffer[: len(part)].to(part.device))
 
-    return race(bench, model, path, contenders | {"pread and cast, 4 MiB at a time": read_and_cast})
+    return race(bench, model, path, contenders | {"pread and cast, 4 MiB at a time": read_and_cast}, cache)
 
 
 def _with_masters(bench, model, path):

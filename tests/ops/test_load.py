@@ -374,7 +374,7 @@ def test_key_and_tag_are_never_ignored(tmp_path):
 @pytest.mark.ranks(2, hardware="cpu")
 @pytest.mark.parametrize(
     ("method", "is_cached", "most_mib"),
-    [("direct", True, 32), ("exchange", True, 128), ("direct", False, 128), ("exchange", False, 192)],
+    [("direct", True, 32), ("exchange", True, 128), ("direct", False, 64), ("exchange", False, 128)],
 )
 def test_memory_does_not_grow_with_the_model(method, is_cached, most_mib, tmp_path):
     """With a cast. A save leaves most of its files out of the cache, and reads that wait fill the whole pool."""

@@ -16,9 +16,10 @@ from collections import deque
 import torch
 import torch.distributed as dist
 
-from zeroload.transfer import device, exchange
+from zeroload.transfer import device, exchange, spreading
 
 _THE_DEVICE = torch.device("meta", 0)
+_COLLECTIVES = ("all_gather_into_tensor", "all_reduce", "broadcast")
 _READY = datetime.timedelta(seconds=20)
 
 
@@ -107,6 +108,7 @@ def install(monkeypatch):
     for name in vars(LateDevice):
         if not name.startswith("_"):
             monkeypatch.setattr(device, name, getattr(late, name))
-    collectives = {name: _strict(getattr(dist, name), late) for name in ("all_reduce", "broadcast")}
-    monkeypatch.setattr(exchange, "dist", types.SimpleNamespace(**collectives))
+    collectives = {name: _strict(getattr(dist, name), late) for name in _COLLECTIVES}
+    for module in (exchange, spreading):
+        monkeypatch.setattr(module, "dist", types.SimpleNamespace(**collectives))
     return late

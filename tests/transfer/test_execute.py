@@ -59,7 +59,7 @@ def only_mine(placement, dtype=torch.float32):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("thin_bytes", [0, 1000])
+@pytest.mark.parametrize("thin_bytes", [0, 100, 1000])
 def test_from_every_placement_to_every_other(thin_bytes, monkeypatch):
     ranks = range(3)
     placements = [Placement.on(0), Placement.on(2), Placement.even(ranks, NUMEL), Placement(ranks, 250, 90)]

@@ -50,6 +50,19 @@ def test_every_element_gets_from_its_holder_to_its_place_once(world, thin_bytes)
         assert all(np.array(ends) <= [*(start for start, _, _ in mine[1:]), route.sizes[peer]][: len(ends)])
         return mine
 
+    def shown(seen, end):
+        """Which element lies at each place in the windows."""
+        held = [(rank, *one) for rank, bucket in enumerate(seen) for one in buckets.held(bucket, end, rank)]
+        if end is buckets.sole_senders:
+            assert all(seen[0].windows[window].sender in (None, rank) for rank, window, _, _ in held)
+        places = [
+            ((window, first + 4 * at), (each.name, each.run.offset + at))
+            for _, window, each, first in held
+            for at in range(each.run.length)
+        ]
+        assert len(dict(places)) == len(places)
+        return dict(places)
+
     def arrive(name, run, sender, receiver):
         each = moves[int(name)]
         assert each.senders.held_by(sender, run) == each.receivers.held_by(receiver, run) == run
@@ -58,8 +71,11 @@ def test_every_element_gets_from_its_holder_to_its_place_once(world, thin_bytes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "BUCKET_BYTES", 4096)
         patch.setattr(buckets, "THIN_BYTES", thin_bytes)
-        for bucket in buckets.slice_buckets(moves):
-            sends, receives = ([buckets.route(bucket, r, size, out) for r in range(size)] for out in (True, False))
+        for seen in zip(*(buckets.slice_buckets(moves, rank) for rank in range(size)), strict=True):
+            assert len({tuple(window[:2] for window in bucket.windows) for bucket in seen}) == 1
+            assert max(window.nbytes for window in seen[0].windows) <= 4096
+            assert shown(seen, buckets.sole_senders) == shown(seen, lambda each: each.receivers)
+            sends, receives = ([buckets.route(seen[r].own, r, size, out) for r in range(size)] for out in (True, False))
             assert max(sum(route.sizes) for route in sends + receives) <= 4096
             for sender, receiver in itertools.product(range(size), repeat=2):
                 assert sends[sender].sizes[receiver] == receives[receiver].sizes[sender]
@@ -68,7 +84,7 @@ def test_every_element_gets_from_its_holder_to_its_place_once(world, thin_bytes)
                     for _, name, run in slices(sends[sender], receiver):
                         arrive(name, run, sender, receiver)
             for rank in range(size):
-                for kept in buckets.kept(bucket, rank):
+                for kept in buckets.kept(seen[rank].own, rank):
                     arrive(kept.name, kept.run, rank, rank)
     assert all((counts == 1).all() for counts in received.values())
 
@@ -80,11 +96,12 @@ def test_eight_workers_share_their_buckets_and_each_keeps_its_order(size, loadin
 
     def cut(workers):
         ends = [(Placement.on(w), Placement.even(ranks, numel)) for w in buckets.share_out([numel] * 64, workers)]
-        return list(buckets.slice_buckets(move(i, numel, *e[:: 1 if loading else -1]) for i, e in enumerate(ends)))
+        moves = [move(i, numel, *e[:: 1 if loading else -1]) for i, e in enumerate(ends)]
+        return list(buckets.slice_buckets(moves, 2))
 
     alone, together = cut([0]), cut(range(0, 16, 2))
     assert len(together) < len(alone) / 5
-    routes = [buckets.route(bucket, 2, size, loading) for bucket in together[:9]]
+    routes = [buckets.route(bucket.own, 2, size, loading) for bucket in together[:9]]
     done = [(each.name, each.run) for route in routes for each, _ in route.slices]
     assert done == sorted(done)
     assert sum(4 * run.length for _, run in done) / len(done) > 3 * MIB

@@ -61,15 +61,16 @@ def test_a_rank_without_spare_cores_reads_by_itself_until_a_read_waits(monkeypat
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("path", ["in place", "cast", "masters", "slices", "thin slices", "to all"])
-def test_sixteen_reads_are_in_flight_on_every_path(path, monkeypatch):
+def test_many_reads_are_in_flight_on_every_path(path, hardware, monkeypatch):
     shrink_chunks(monkeypatch)
+    expected = 16 if hardware == "cpu" and path in ("in place", "masters") else 8  # Fewer, if they take memory.
     together, lock, counts = threading.Event(), threading.Lock(), {"now": 0, "most": 0}
 
     def on_read(position, length):
         with lock:
             counts["now"] += 1
             counts["most"] = max(counts.values())
-            if counts["now"] == reader.IN_FLIGHT:
+            if counts["now"] == expected:
                 together.set()
         assert together.wait(20), f"only {counts['most']} reads were in flight"
         with lock:
@@ -81,11 +82,11 @@ def test_sixteen_reads_are_in_flight_on_every_path(path, monkeypatch):
     pieces = [Piece(where, Run(0, NUMEL), torch.full((NUMEL,), -1, dtype=dtype)) for dtype in types]
     source = Bytes(on_read).source(Placement.on(0) if is_sent else Placement(range(2)))
     with moving(monkeypatch, thin_bytes=1000 * (path == "thin slices")) as executor:
-        monkeypatch.setattr(buckets, "BUCKET_BYTES", 260)  # So that sixteen reads span several.
+        monkeypatch.setattr(buckets, "BUCKET_BYTES", 260)  # So that the reads span several.
         monkeypatch.setattr(pool, "CHUNK_BYTES", 64 if is_sent else 32)
         executor.move([Move("w", source, Tensor.of((NUMEL,), Buffer(pieces), where), source.whole)])
     assert all(torch.equal(piece.memory, only_mine(where, piece.memory.dtype)) for piece in pieces)
-    assert counts["most"] == (0 if is_sent and dist.get_rank() else reader.IN_FLIGHT)
+    assert counts["most"] == 0 if is_sent and dist.get_rank() else expected <= counts["most"] <= 16
 
 
 @pytest.mark.ranks(2)

@@ -1,7 +1,7 @@
 """What goes between ranks: who reads for whom, and which bytes travel in each collective. Pure functions.
 
-Buckets are cut one at a time, while the one before travels. A rank's work for one is in proportion to its copies,
-plus the slices that the rank sends and gets itself.
+Buckets are cut one at a time, while the one before travels. A model has few distinct shapes, so each kind of copy is
+cut into parts once. A rank only counts the bytes of the parts that others send and get.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import bisect
 import functools
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from zeroload.core.dtypes import ITEMSIZE
@@ -26,12 +26,36 @@ THIN_BYTES = 256 << 10
 _PART_OF_BUCKET = 63 / 256
 # Beyond this many holders of a run, we charge every rank the largest slice instead of counting for each.
 _HOLDERS_COUNTED = 16
+# So many kinds of copy keep their parts. Each lane needs a few at a time.
+_KINDS = 1024
 # Two keep a host's disk and network busy. More hosts than this would only add load to a shared filesystem.
 _WORKERS_PER_HOST, _WORKERS = 2, 64
 # Fewer ranks or requests than this are no load for a parallel filesystem, and an exchange has costs of its own.
 _DISK_RANKS, _DISK_REQUESTS = 64, 100_000
 # A store's requests each take tens of milliseconds, and are charged for.
 _STORE_RANKS, _STORE_REQUESTS = 2, 1_000
+
+
+class Window(NamedTuple):
+    """A stretch of a bucket's parts, end to end, which fits in one buffer."""
+
+    nbytes: int
+    sender: int | None
+    """If one rank sends all of it."""
+    own: list[tuple[Copy, int]]
+    """The parts of which this rank sends or gets something, each with its first byte."""
+
+
+class Bucket(NamedTuple):
+    name: str
+    """Of its first tensor."""
+    nbytes: int
+    """As the sources have them."""
+    windows: list[Window]
+
+    @property
+    def own(self) -> list[Copy]:
+        return [copy for window in self.windows for copy, _ in window.own]
 
 
 class Slice(NamedTuple):
@@ -84,34 +108,40 @@ def share_out(sizes: Sequence[int], ranks: Sequence[int]) -> list[int]:
     return [ranks[bisect.bisect_right(bounds, middle)] for middle in middles]
 
 
-def whole_buckets(copies: Iterable[Copy]) -> Iterator[list[Copy]]:
-    """Cut copies that go to every rank into buckets, in order."""
-    return batches(_parts(copies), lambda copy: aligned(copy.sent_bytes), BUCKET_BYTES)
+def whole_buckets(copies: Iterable[Copy]) -> Iterator[Bucket]:
+    """Cut copies that go to every rank into buckets of one window, in order."""
+    parts = (copy.part(run) for copy in copies for run in _runs(copy.run, copy.sent_as))
+    for batch in batches(parts, lambda copy: aligned(copy.sent_bytes), BUCKET_BYTES):
+        *starts, nbytes = itertools.accumulate((aligned(copy.sent_bytes) for copy in batch), initial=0)
+        window = Window(nbytes, None, list(zip(batch, starts, strict=True)))
+        yield Bucket(batch[0].name, sum(copy.nbytes for copy in batch), [window])
 
 
-def slice_buckets(copies: Iterable[Copy]) -> Iterator[list[Copy]]:
+def slice_buckets(copies: Iterable[Copy], rank: int) -> Iterator[Bucket]:
     """Cut copies into buckets in which all readers and all writers are busy at once, each going on in its own order."""
-    lanes: dict[tuple[Ranks, Ranks], list[Copy]] = defaultdict(list)
+    by_ends: dict[tuple[Ranks, Ranks], list[Copy]] = defaultdict(list)
     for copy in copies:
-        lanes[copy.senders.ranks, copy.receivers.ranks].append(copy)
-    waiting = deque((first, rest) for rest in map(_parts, lanes.values()) if (first := next(rest, None)))
+        by_ends[copy.senders.ranks, copy.receivers.ranks].append(copy)
+    parts_of = functools.lru_cache(_KINDS)(functools.partial(_parts, rank))
+    waiting = deque(lane for some in by_ends.values() if (lane := _Lane(some, parts_of)).following)
     while waiting:
-        bucket: list[Copy] = []
-        sent, received = _Load(), _Load()
+        lanes, sent, received = list(waiting), _Load(), _Load()
         # A part from each lane in turn. Those that found no room go first in the next bucket.
-        open_lanes, waiting = waiting, deque()
+        open_lanes, waiting, is_empty = waiting, deque(), True
         while open_lanes:
-            part, rest = open_lanes.popleft()
-            out, into = _charges(part.senders, part.receivers, part.run, ITEMSIZE[part.sent_as])
-            if bucket and not (sent.has_room(out) and received.has_room(into)):
-                waiting.append((part, rest))
+            lane = open_lanes.popleft()
+            assert lane.following
+            part = lane.following[1]
+            if not (is_empty or (sent.has_room(part.out) and received.has_room(part.into))):
+                waiting.append(lane)
                 continue
-            sent.add(out)
-            received.add(into)
-            bucket.append(part)
-            if following := next(rest, None):
-                open_lanes.append((following, rest))
-        yield bucket
+            sent.add(part.out)
+            received.add(part.into)
+            lane.taken.append(lane.following)
+            lane.following, is_empty = next(lane.rest, None), False
+            if lane.following:
+                open_lanes.append(lane)
+        yield _emptied(lanes)
 
 
 def is_thin(copy: Copy) -> bool:
@@ -148,26 +178,28 @@ def kept(bucket: Sequence[Copy], rank: int) -> Iterator[Copy]:
             yield copy.part(run)
 
 
-def held(bucket: Sequence[Copy], rank: int, sending: bool) -> tuple[list[tuple[Copy, int]], int]:
-    """This rank's part of each copy at one end, with where it starts if all lie end to end. Then the bytes of all."""
-    found, start = [], 0
-    for copy in bucket:
-        placement = copy.senders if sending else copy.receivers
-        if sending and placement.share is None:  # A sum is exact only if each byte has one sender.
-            placement = Placement.on(placement.ranks[0])
-        found.append((copy.part(placement.held_by(rank, copy.run)), start))
-        start += aligned(found[-1][0].sent_bytes)
-    return found, start
+def held(bucket: Bucket, end: Callable[[Copy], Placement], rank: int) -> list[tuple[int, Copy, int]]:
+    """This rank's runs at one end, each with the number of its window and its first byte there."""
+    return [
+        (number, copy.part(run), start + (run.offset - copy.run.offset) * ITEMSIZE[copy.sent_as])
+        for number, window in enumerate(bucket.windows)
+        for copy, start in window.own
+        if (run := end(copy).held_by(rank, copy.run)).length
+    ]
 
 
-def _parts(copies: Iterable[Copy]) -> Iterator[Copy]:
-    for copy in copies:
-        length = max(1, int(BUCKET_BYTES * _PART_OF_BUCKET) // ITEMSIZE[copy.sent_as])
-        yield from map(copy.part, copy.run.chunks(length))
-
-
-def _holder_count(placement: Placement, run: Run) -> int:
+def holder_count(placement: Placement, run: Run) -> int:
+    """At most."""
     return min(len(placement.ranks), run.length // placement.share + 2) if placement.share else len(placement.ranks)
+
+
+def sole_senders(copy: Copy) -> Placement:
+    """Of replicas, the first."""
+    return Placement.on(copy.senders.ranks[0]) if copy.senders.share is None else copy.senders
+
+
+def _runs(run: Run, dtype: str) -> Iterable[Run]:
+    return run.chunks(max(1, int(BUCKET_BYTES * _PART_OF_BUCKET) // ITEMSIZE[dtype]))
 
 
 class _Charge(NamedTuple):
@@ -177,17 +209,69 @@ class _Charge(NamedTuple):
     by_rank: tuple[tuple[int, int], ...]
 
 
-@functools.lru_cache(4096)  # A model has few distinct shapes.
-def _charges(source: Placement, target: Placement, run: Run, itemsize: int) -> tuple[_Charge, _Charge]:
-    def charge(near: Placement, far: Placement) -> _Charge:
+class _Part(NamedTuple):
+    run: Run
+    nbytes: int
+    """In a window."""
+    is_own: bool
+    out: _Charge
+    into: _Charge
+
+
+def _parts(rank: int, senders: Placement, receivers: Placement, whole: Run, dtype: str) -> list[_Part]:
+    def charge(near: Placement, far: Placement, run: Run) -> _Charge:
         def nbytes(part: Run) -> int:
-            return part.length * itemsize + ALIGNMENT * _holder_count(far, part)
+            return part.length * ITEMSIZE[dtype] + ALIGNMENT * holder_count(far, part)
 
-        if near.share and _holder_count(near, run) > _HOLDERS_COUNTED:
+        if near.share and holder_count(near, run) > _HOLDERS_COUNTED:
             return _Charge(nbytes(Run(0, near.share)), ())
-        return _Charge(0, tuple((rank, nbytes(part)) for rank, part in near.holders(run)))
+        return _Charge(0, tuple((holder, nbytes(part)) for holder, part in near.holders(run)))
 
-    return charge(source, target), charge(target, source)
+    return [
+        _Part(
+            run,
+            aligned(run.length * ITEMSIZE[dtype]),
+            bool(senders.held_by(rank, run).length or receivers.held_by(rank, run).length),
+            charge(senders, receivers, run),
+            charge(receivers, senders, run),
+        )
+        for run in _runs(whole, dtype)
+    ]
+
+
+class _Lane:
+    """The parts that go between the same ranks, in order."""
+
+    def __init__(self, copies: list[Copy], parts_of: Callable[..., list[_Part]]) -> None:
+        senders = copies[0].senders.ranks
+        self.sender = senders[0] if len(senders) == 1 else None
+        self.rest = (
+            (one, part) for one in copies for part in parts_of(one.senders, one.receivers, one.run, one.sent_as)
+        )
+        self.following = next(self.rest, None)
+        self.taken: list[tuple[Copy, _Part]] = []
+
+
+def _emptied(lanes: list[_Lane]) -> Bucket:
+    """What the lanes have taken. A sender's parts get a window of their own, unless they are too small for that."""
+    name = next(lane.taken[0][0].name for lane in lanes if lane.taken)
+    windows: list[Window] = []
+    total = 0
+    for lane in lanes:
+        is_large = sum(part.nbytes for _, part in lane.taken) >= THIN_BYTES
+        sender = lane.sender if is_large else None
+        start, _, own = windows.pop() if windows and windows[-1].sender == sender else (0, None, [])
+        for copy, part in lane.taken:
+            if start and start + part.nbytes > BUCKET_BYTES:
+                windows.append(Window(start, sender, own))
+                start, own = 0, []
+            if part.is_own:
+                own.append((copy.part(part.run), start))
+            start += part.nbytes
+            total += part.run.length * ITEMSIZE[copy.dtype]
+        windows += [Window(start, sender, own)] if start else []
+        lane.taken = []
+    return Bucket(name, total, windows)
 
 
 class _Load:
@@ -195,16 +279,18 @@ class _Load:
 
     def __init__(self) -> None:
         self._by_rank: dict[int, int] = defaultdict(int)
-        self._on_each = self._most = 0
+        self._room, self._most = BUCKET_BYTES, 0
 
     def has_room(self, charge: _Charge) -> bool:
-        most = self._most
+        room = self._room - charge.on_each
         for rank, more in charge.by_rank:
-            most = max(most, self._by_rank[rank] + more)
-        return most + self._on_each + charge.on_each <= BUCKET_BYTES
+            if self._by_rank[rank] + more > room:
+                return False
+        return self._most <= room
 
     def add(self, charge: _Charge) -> None:
-        self._on_each += charge.on_each
+        self._room -= charge.on_each
         for rank, more in charge.by_rank:
-            self._by_rank[rank] += more
-            self._most = max(self._most, self._by_rank[rank])
+            load = self._by_rank[rank] = self._by_rank[rank] + more
+            if load > self._most:
+                self._most = load

@@ -1,8 +1,8 @@
 """Copies between ranks, a bucket at a time.
 
-Where several ranks need the whole, that is a broadcast, or a sum of zero-filled buffers. Between hosts' memories,
-slices go by all-to-all. Between devices they go as sums too: NCCL connects every pair of ranks for an all-to-all, and
-keeps hundreds of MB on the device for each peer, while a sum uses the rings that training has made already.
+What several ranks need whole is spread to all. Between hosts' memories, slices go by all-to-all. Between devices they
+are spread too, and each rank takes its own: NCCL connects every pair of ranks for an all-to-all, and keeps hundreds of
+MB on the device for each peer, while spreading uses the rings that training has made already.
 
 Ranks enter a collective only after all have said that their bytes are ready. While one bucket travels, a rank empties
 the one before it and fills the one after it. Collectives are started and waited for from the caller's thread, as NCCL
@@ -11,19 +11,19 @@ requires. Memory is two buckets going out, two coming in, and at most one more.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from zeroload.core import dtypes
-from zeroload.core.runs import aligned, batches
+from zeroload.core.runs import Placement, aligned
 from zeroload.ranks.group import RankGroup
-from zeroload.transfer import buckets, device, pool
-from zeroload.transfer.buckets import Slice
+from zeroload.transfer import buckets, device, pool, spreading
+from zeroload.transfer.buckets import Bucket, Slice
 from zeroload.transfer.buffers import Buffer, Piece
 from zeroload.transfer.copying import Copier, Task
 from zeroload.transfer.plan import Copy, Round
@@ -31,8 +31,8 @@ from zeroload.transfer.tensors import Data
 
 
 class _Shipment(NamedTuple):
-    collective: Callable[..., Any]
-    """It starts the sending, and gives what to wait for, if anything."""
+    start: Callable[[], list[Any]]
+    """It starts the sending, and gives what to wait for."""
     unpack: Callable[[], None]
 
 
@@ -57,31 +57,31 @@ class Exchange:
         self._slots = slots
         self._ship(buckets.whole_buckets(step.to_all), self._pack_for_all, advance)
         if step.to_some:
-            pack = self._pack_slices if device.is_host(self._buffer("out 0", 0)) else self._pack_for_summing
-            self._ship(buckets.slice_buckets(step.to_some), pack, advance)
+            pack = self._pack_slices if device.is_host(self._buffer("out 0", 0)) else self._pack_windows
+            self._ship(buckets.slice_buckets(step.to_some, self._group.rank), pack, advance)
         self._slots = {}
 
     def _ship(
-        self, cut: Iterable[list[Copy]], pack: Callable[[list[Copy], int], _Shipment], advance: Callable[[int], None]
+        self, cut: Iterable[Bucket], pack: Callable[[Bucket, int], _Shipment], advance: Callable[[int], None]
     ) -> None:
         reader = self._copier.reader
         travelling: list[Any] = []
         arrived: list[_Shipment] = []
 
         def wait() -> None:
-            if travelling and (work := travelling.pop()):
-                work.wait()
+            while travelling:
+                travelling.pop(0).wait()
 
-        def send(bucket: list[Copy], shipment: _Shipment) -> None:
+        def send(bucket: Bucket, shipment: _Shipment) -> None:
             wait()
             self._copier.pool.drain()
             # With the size, so that ranks whose plans differ get an error, and never each other's wrong bytes.
-            self._group.rendezvous(f"sending {bucket[0].name} ({sum(copy.sent_bytes for copy in bucket):,} bytes)")
-            travelling.append(shipment.collective(group=self._group.process_group, async_op=True))
+            self._group.rendezvous(f"sending {bucket.name} ({sum(window.nbytes for window in bucket.windows):,} bytes)")
+            travelling.extend(shipment.start())
             if arrived:
                 arrived.pop().unpack()
             arrived.append(shipment)
-            advance(sum(copy.nbytes for copy in bucket))
+            advance(bucket.nbytes)
 
         try:
             for turn, bucket in enumerate(cut):
@@ -89,30 +89,33 @@ class Exchange:
                 reader.cut()
             reader.finish()
         finally:
-            if travelling:  # After an error too: all ranks have entered it, and the next call needs the group.
-                wait()
+            wait()  # After an error too: all ranks have entered it, and the next call needs the group.
+            if arrived:
                 device.synchronize(self._copier.pool.devices)
         if arrived:
             arrived.pop().unpack()
 
-    def _pack_for_all(self, bucket: list[Copy], side: int) -> _Shipment:
-        reader, rank = self._copier.reader, self._group.rank
+    def _pack_for_all(self, bucket: Bucket, side: int) -> _Shipment:
+        reader, group, (window,) = self._copier.reader, self._group, bucket.windows
         reader.after(self._copier.pool.drain)  # The bucket before last may still be on its way out of this buffer.
-        *starts, nbytes = itertools.accumulate((aligned(copy.sent_bytes) for copy in bucket), initial=0)
-        buffer, senders = self._buffer(f"in {side}", nbytes), bucket[0].senders.ranks
-        if len(senders) == 1 and all(copy.senders.ranks == senders for copy in bucket):
-            collective = partial(dist.broadcast, buffer, group_src=senders[0])
-        else:  # Each byte has one sender, so the sum is exact, and no rank needs to know who holds what.
-            reader.after(buffer.zero_)
-            collective = partial(dist.all_reduce, buffer)
-        laid = [(copy, _laid(copy, buffer, start)) for copy, start in zip(bucket, starts, strict=True)]
-        for (mine, _), (_, into) in zip(buckets.held(bucket, rank, sending=True)[0], laid, strict=True):
-            self._pack(mine, into)
-        return _Shipment(collective, partial(self._unpack, [one for one in laid if rank in one[0].receivers.ranks]))
+        buffer = self._buffer(f"in {side}", window.nbytes)
+        places = (
+            spreading.Laid(
+                buckets.sole_senders(copy), copy.run, dtypes.ITEMSIZE[copy.sent_as], at, at + aligned(copy.sent_bytes)
+            )
+            for copy, at in window.own
+        )
+        steps = spreading.steps(places, group.size, device.is_host(buffer))
+        reader.after(partial(spreading.clear, buffer, steps))
+        laid = [(copy, _laid(copy, buffer, start)) for copy, start in window.own]
+        for copy, into in laid:
+            self._pack(copy.part(buckets.sole_senders(copy).held_by(group.rank, copy.run)), into)
+        unpack = partial(self._unpack, [one for one in laid if group.rank in one[0].receivers.ranks])
+        return _Shipment(partial(spreading.start, buffer, steps, group.process_group), unpack)
 
-    def _pack_slices(self, bucket: list[Copy], side: int) -> _Shipment:
-        rank, size = self._group.rank, self._group.size
-        sends, receives = (buckets.route(bucket, rank, size, sending) for sending in (True, False))
+    def _pack_slices(self, bucket: Bucket, side: int) -> _Shipment:
+        rank, size, own = self._group.rank, self._group.size, bucket.own
+        sends, receives = (buckets.route(own, rank, size, sending) for sending in (True, False))
         outgoing = self._buffer(f"out {side}", sum(sends.sizes))
         incoming = self._buffer(f"in {side}", sum(receives.sizes))
         for copy, slices in sends.slices:
@@ -123,7 +126,7 @@ class Exchange:
             else:
                 for run, start in slices:
                     self._pack(copy.part(run), _laid(copy.part(run), outgoing, start))
-        for copy in buckets.kept(bucket, rank):
+        for copy in buckets.kept(own, rank):
             self._copier.queue(
                 Task(copy.name, self._slots[copy.source], self._slots[copy.target], copy.run, copy.shift)
             )
@@ -137,35 +140,43 @@ class Exchange:
                 else:
                     self._unpack((copy.part(run), _laid(copy.part(run), incoming, start)) for run, start in slices)
 
-        return _Shipment(partial(dist.all_to_all_single, incoming, outgoing, receives.sizes, sends.sizes), unpack)
+        trade = partial(dist.all_to_all_single, incoming, outgoing, receives.sizes, sends.sizes)
+        return _Shipment(lambda: [trade(group=self._group.process_group, async_op=True)], unpack)
 
-    def _pack_for_summing(self, bucket: list[Copy], side: int) -> _Shipment:
+    def _pack_windows(self, bucket: Bucket, side: int) -> _Shipment:
         """All ranks see each window of the bucket, and each takes its own part of it."""
-        (sends, sent), (receives, received) = (buckets.held(bucket, self._group.rank, out) for out in (True, False))
-        outgoing, incoming = self._buffer(f"out {side}", sent), self._buffer(f"in {side}", received)
-        window, sizes = self._buffer("window", buckets.BUCKET_BYTES), [aligned(copy.sent_bytes) for copy in bucket]
-        for copy, start in sends:
-            self._pack(copy, _laid(copy, outgoing, start))
+        shown = self._buffer("window", buckets.BUCKET_BYTES)
+        sends, to_windows = self._own_end(bucket, buckets.sole_senders, f"out {side}", shown)
+        receives, from_windows = self._own_end(bucket, attrgetter("receivers"), f"in {side}", shown)
+        for copy, into in sends:
+            self._pack(copy, into)
 
-        def places(held: list[tuple[Copy, int]], buffer: torch.Tensor, starts: dict[int, int]) -> Iterator[Any]:
-            """This rank's part of each copy: in the window, and in its own buffer."""
-            for at, first in starts.items():
-                part, start = held[at]
-                if nbytes := part.sent_bytes:
-                    skipped = (part.run.offset - bucket[at].run.offset) * dtypes.ITEMSIZE[part.sent_as]
-                    yield window.narrow(0, first + skipped, nbytes), buffer.narrow(0, start, nbytes)
+        def trade() -> list[Any]:
+            """It only starts work on the device, so no rank can fail between one window and the next."""
+            for window, giving, taking in zip(bucket.windows, to_windows, from_windows, strict=True):
+                kind: Any = "sum" if window.sender is None else "broadcast"
+                steps = [spreading.Step(kind, window.sender or 0, 0, window.nbytes)]
+                spreading.clear(shown, steps)
+                _start_copies(giving)
+                spreading.start(shown, steps, self._group.process_group)[0].wait()
+                _start_copies(pair[::-1] for pair in taking)
+            return []
 
-        def trade(group: dist.ProcessGroup, async_op: bool) -> None:
-            """It only starts work on the device, so no rank can fail between one sum and the next."""
-            for batch in batches(range(len(bucket)), sizes.__getitem__, len(window)):
-                *offsets, used = itertools.accumulate((sizes[at] for at in batch), initial=0)
-                starts = dict(zip(batch, offsets, strict=True))
-                device.start_zeroing(window[:used])
-                _start_copies(places(sends, outgoing, starts))
-                dist.all_reduce(window[:used], group=group)
-                _start_copies(pair[::-1] for pair in places(receives, incoming, starts))
+        return _Shipment(trade, partial(self._unpack, receives))
 
-        return _Shipment(trade, partial(self._unpack, [(copy, _laid(copy, incoming, at)) for copy, at in receives]))
+    def _own_end(
+        self, bucket: Bucket, end: Callable[[Copy], Placement], name: str, shown: torch.Tensor
+    ) -> tuple[list[tuple[Copy, Buffer]], list[list[Any]]]:
+        """This rank's parts, end to end in a buffer. Then for each window, their bytes in it and in that buffer."""
+        held = buckets.held(bucket, end, self._group.rank)
+        buffer = self._buffer(name, sum(aligned(copy.sent_bytes) for _, copy, _ in held))
+        laid, start = [], 0
+        places: list[list[Any]] = [[] for _ in bucket.windows]
+        for window, copy, first in held:
+            laid.append((copy, _laid(copy, buffer, start)))
+            places[window].append((shown.narrow(0, first, copy.sent_bytes), buffer.narrow(0, start, copy.sent_bytes)))
+            start += aligned(copy.sent_bytes)
+        return laid, places
 
     def _pack(self, copy: Copy, into: Buffer) -> None:
         if copy.run.length:

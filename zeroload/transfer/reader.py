@@ -33,6 +33,8 @@ from zeroload.transfer.pool import Pool, Slot
 
 # What an object store or an array of disks needs to reach its rate.
 IN_FLIGHT = 16
+# So many of them may hold a slot. With the threads' own buffers, that stays under 64 MiB.
+_SLOTS_FOR_A_DISK, _SLOTS_FOR_A_STORE = 8, 12
 # So many jobs are prepared ahead, each with at most so many reads and actions.
 _JOBS, _PER_JOB = 64, 128
 # Copying a read of this size, and reading through a gap of that, are both cheaper than one more system call.
@@ -108,7 +110,7 @@ class Reader:
         """Read at most a chunk, and tell `then` where it starts. Its slot is reused once `then`'s copies are done."""
         nbytes = run.length * dtypes.ITEMSIZE[stored.dtype]
         job, reads, position = self._job_for(stored, run, nbytes)
-        job.slot = job.slot or self._slot()
+        job.slot = job.slot or self._slot(_SLOTS_FOR_A_STORE if job.remote else _SLOTS_FOR_A_DISK)
         start = job.nbytes - aligned(nbytes)
         reads.append(_Read(position, job.slot.bytes[start : start + nbytes], once))
         self.after(partial(then, job.slot, start))
@@ -155,8 +157,8 @@ class Reader:
         job.remote = remote and (file, position + nbytes)
         return job, job.reads.setdefault(file, []), position
 
-    def _slot(self) -> Slot:
-        while self._slots_in_use > self._in_flight:
+    def _slot(self, most: int) -> Slot:
+        while self._slots_in_use >= min(most, self._in_flight + 1):
             self._finish_oldest()
         self._slots_in_use += 1
         return self._pool.lend()
