@@ -18,15 +18,18 @@ if TYPE_CHECKING:
     import zeroload.hf as hf  # noqa: F401
     import zeroload.lightning as lightning  # noqa: F401
     from zeroload.core.reports import Diff, LoadReport, ResumeReport, SaveReport
+    from zeroload.ops.average import Average
+    from zeroload.ops.blend import blend
     from zeroload.ops.convert import convert
     from zeroload.ops.launch import init_distributed
     from zeroload.ops.load import load, verify
     from zeroload.ops.open import Checkpoint, open
     from zeroload.ops.resume import resume
     from zeroload.ops.save import save, save_async
-    from zeroload.ops.stream import state_dict, stream
+    from zeroload.ops.stream import Stream, state_dict, stream
 
 __all__ = [
+    "Average",
     "Checkpoint",
     "CheckpointError",
     "CheckpointNotFoundError",
@@ -36,8 +39,10 @@ __all__ = [
     "RankError",
     "ResumeReport",
     "SaveReport",
+    "Stream",
     "UnsupportedError",
     "ZeroloadError",
+    "blend",
     "convert",
     "init_distributed",
     "load",
@@ -53,13 +58,15 @@ __all__ = [
 # Imported at first use, since torch takes seconds and the command line mostly does without it.
 _MODULES = {
     "core.reports": ("Diff", "LoadReport", "ResumeReport", "SaveReport"),
+    "ops.average": ("Average",),
+    "ops.blend": ("blend",),
     "ops.convert": ("convert",),
     "ops.launch": ("init_distributed",),
     "ops.load": ("load", "verify"),
     "ops.open": ("Checkpoint", "open"),
     "ops.resume": ("resume",),
     "ops.save": ("save", "save_async"),
-    "ops.stream": ("state_dict", "stream"),
+    "ops.stream": ("Stream", "state_dict", "stream"),
 }
 
 

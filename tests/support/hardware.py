@@ -61,6 +61,9 @@ class LateDevice:
     def start_zeroing(self, target):
         self.queue.append(target.zero_)
 
+    def start_work(self, work):
+        self.queue.append(work)
+
     def start_upload(self, values, where):
         uploaded = torch.full((values.nbytes,), 0x5A, dtype=torch.uint8).view(values.dtype)
         self.start_copy(uploaded, values)

@@ -145,6 +145,8 @@ class Facts(NamedTuple):
     adapter: bool | Literal["beside its base"] | None = None
     tag: str | None = None
     step: int | None = None
+    updates: int | None = None
+    """How many a moving average has had."""
     release: str | None = None
     """From here on, of a DeepSpeed run."""
     stage: int | str | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -106,7 +107,8 @@ class FolderFormat(NamedTuple):
 def our_facts(identity: object) -> Facts:
     """Of a file that we wrote, from the JSON of its `Extras.identity`."""
     texts = {key: value for key, value in identity.items() if isinstance(value, str)} if type(identity) is dict else {}
-    return Facts(writer="zeroload", save=texts.get("save"), after=texts.get("after"))
+    updates = int(texts["updates"]) if re.fullmatch("[0-9]{1,18}", texts.get("updates", "")) else None
+    return Facts(writer="zeroload", save=texts.get("save"), after=texts.get("after"), updates=updates)
 
 
 def head_of(file: File) -> bytes:

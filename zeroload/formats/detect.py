@@ -329,6 +329,7 @@ def _read_index(files: Files, index: File, key: str | None) -> Catalog:
         writer="zeroload" if facts and all(one.writer for one in facts) else None,
         save=next((one.save for one in facts if one.save), None),
         after=next((one.after for one in facts if one.after), None),
+        updates=next((one.updates for one in facts if one.updates is not None), None),
         state_folder=next((one.state_folder for one in facts if one.state_folder), None),
     )
     return catalog

@@ -33,6 +33,8 @@ class Identity(NamedTuple):
     save: str
     after: str | None = None
     """The stamp of the other checkpoint that the same folder stands for, to show that this save is the newer."""
+    updates: int | None = None
+    """Of a moving average."""
 
 
 class PlannedFile(NamedTuple):
@@ -105,7 +107,8 @@ def plan(
     else:
         names = [f"{chosen.stem}-{at + 1:05d}-of-{len(groups):05d}{chosen.suffixes[0]}" for at in range(len(groups))]
     known = {"save": identity.save if state or len(groups) > 1 else None, "after": identity.after}
-    in_all = Extras(identity={key: value for key, value in known.items() if value}, metadata=extras.metadata)
+    texts = {key: str(value) for key, value in (known | {"updates": identity.updates}).items() if value is not None}
+    in_all = Extras(identity=texts, metadata=extras.metadata)
     extras = extras._replace(identity=in_all.identity, state_folder=STATE_PREFIX + identity.save if state else None)
     files = [
         PlannedFile(name, group, chosen.frame(entries[group.start : group.stop], in_all if group.start else extras))
@@ -159,10 +162,10 @@ def _text_file(name: str, text: bytes) -> PlannedFile:
     return PlannedFile(name, range(0), Frame(len(text), [], text))
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, option: str = "max_shard_size") -> int:
     """Bytes, from a number or from text such as "5GB" (powers of 1,000) or "2GiB"."""
     if isinstance(size, bool) or not isinstance(size, (int, str)):
-        raise TypeError(f'max_shard_size must be a number of bytes or text such as "5GB", not {size!r}.')
+        raise TypeError(f'{option} must be a number of bytes or text such as "5GB", not {size!r}.')
     nbytes = size if isinstance(size, int) else 0
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups(default="")
@@ -170,7 +173,7 @@ def parse_size(size: int | str) -> int:
             float(number) * (1024 if binary else 1000) ** ("KMGT".index(prefix.upper()) + 1 if prefix else 0)
         )
     if nbytes <= 0:
-        raise ValueError(f'max_shard_size must be a positive size such as "5GB", not {size!r}.')
+        raise ValueError(f'{option} must be a positive size such as "5GB", not {size!r}.')
     return nbytes
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from zeroload.core.errors import UnsupportedError, shorten
+from zeroload.core.errors import UnsupportedError, ZeroloadError, shorten
 from zeroload.core.patching import without_collections
 from zeroload.models import joining
 from zeroload.models.backend import Backend
@@ -22,6 +23,8 @@ from zeroload.transfer.buffers import Piece
 T = TypeVar("T")
 
 EXTRA_STATE = "_extra_state"
+_holding_an_average: set[int] = set()
+"""The ids of the tensors that are inside `Average.applied`."""
 
 
 class LiveModel:
@@ -29,6 +32,11 @@ class LiveModel:
 
     Until `join`, it has only what this rank holds.
     """
+
+    is_shadow = False
+    """Whether the tensors are an `Average`'s. Then it has `updates`, and the `borrowed` ones are its model's."""
+    updates: int | None = None
+    borrowed: Collection[LiveTensor] = ()
 
     @without_collections()
     def __init__(
@@ -100,6 +108,36 @@ class LiveModel:
             kind = one.shape, one.dtype, one.synchronized, shard.has_master, shard.weight.partition_of is None
             numbers += [kinds.setdefault(kind, len(kinds)), *one.names]
         return digest((numbers, kinds))
+
+    def require_writable(self) -> None:
+        if not self.is_shadow:
+            self.require_own_weights("A write to the model")
+        for backend in self.backends:
+            backend.require_writable()
+
+    def before_write(self) -> None:
+        for backend in self.backends:
+            backend.before_write()
+
+    def after_write(self, group: RankGroup, written: list[LiveTensor]) -> None:
+        """Collective."""
+        for backend in self.backends:
+            backend.after_write(group, written)
+
+    def require_own_weights(self, what: str) -> None:
+        """That its tensors are the ones that the optimizer trains."""
+        if self.is_shadow:
+            raise ValueError(f"{what} needs an optimizer, and an Average has none. save and load carry all of it.")
+        if _holding_an_average and not _holding_an_average.isdisjoint(self._of_held):
+            raise ZeroloadError(f"{what} can't be made inside Average.applied(). Leave the block first.")
+
+    @contextmanager
+    def holding_an_average(self) -> Iterator[None]:
+        _holding_an_average.update(self._of_held)
+        try:
+            yield
+        finally:
+            _holding_an_average.difference_update(self._of_held)
 
     def of_all_ranks(self, group: RankGroup, step: str, value: T) -> list[T]:
         """Collective. The distinct values of something that follows from what a rank holds."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from zeroload.core import dtypes
-from zeroload.core.catalog import Location, StoredTensor, renamed_modules
+from zeroload.core.catalog import StoredTensor, renamed_modules
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection, new_names
 from zeroload.core.patching import without_collections
@@ -26,7 +26,7 @@ from zeroload.models.hooks import (
     run_save_hooks,
 )
 from zeroload.models.model import EXTRA_STATE, LiveModel, own_tensors
-from zeroload.models.transformers.views import OutgoingView
+from zeroload.models.transformers.views import Form, OutgoingView
 from zeroload.ranks.group import digest
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.memory import as_stored
@@ -69,14 +69,13 @@ class ModelState:
         model: LiveModel,
         executor: Executor,
         options: StateOptions,
-        destination: Location | None = None,
+        form: Form = "model",
         resumable: bool = False,
         keep_computed: bool = False,
     ) -> None:
-        """With a `destination`, it has the names and shapes that the model's library would save there."""
         self.dtype, self.selection = dtypes.parse_dtype(options.dtype), Selection(options.include, options.exclude)
         renamed = options.rename is not None
-        self.view = OutgoingView(model, executor, options.adapter, options.merge_lora, destination, renamed, resumable)
+        self.view = OutgoingView(model, executor, options.adapter, options.merge_lora, form, renamed, resumable)
         self._model, self._executor = model, executor
         model.join(executor.group)
         self.hooked = hooked_roots(model, has_save_hooks)
@@ -84,9 +83,9 @@ class ModelState:
         if exact:
             model.deepspeed.require_masters()
         with without_collections():
-            self._sources = {tensor: tensor.reading(exact) for tensor in model.tensors}
+            self.readings = {tensor: tensor.reading(exact) for tensor in model.tensors}
         self._run_hooks = functools.lru_cache(1)(
-            lambda root: run_save_hooks(model, executor, self.hooked[root], self._sources.__getitem__)
+            lambda root: run_save_hooks(model, executor, self.hooked[root], self.readings.__getitem__)
         )
         self.extra_state: dict[str, Any] = {}
         """Rank 0's, frozen as plain data."""
@@ -113,7 +112,7 @@ class ModelState:
 
     def _state(self, kept_bytes: float) -> dict[str, Any]:
         """As `state_dict()` would give it, with a source in place of each tensor."""
-        model, reading = self._model, self._sources.__getitem__
+        model, reading = self._model, self.readings.__getitem__
         state: dict[str, Any] = {}
         under_hooks = {prefix for prefixes in self.hooked.values() for prefix in prefixes}
         with_extra_state = model.with_extra_state("get_extra_state")
@@ -145,7 +144,7 @@ class ModelState:
         selected = self.selection.of(state)
         self.selection.require_matches([*state, *self._model.by_name])
         parameters = (
-            (tensor, source) for tensor, source in self._sources.items() if trainable_only and tensor.is_parameter
+            (tensor, source) for tensor, source in self.readings.items() if trainable_only and tensor.is_parameter
         )
         frozen = {id(source) for tensor, source in parameters if not tensor.tensor.requires_grad}
         return {name: state[name] for name in selected if id(state[name]) not in frozen}
@@ -160,7 +159,7 @@ class ModelState:
     def _exported(self, state: dict[str, Any], names: dict[str, str]) -> dict[Tensor, Exported]:
         """Each distinct tensor. The other values go to `extra_state` or `not_plain`."""
         frozen = self._freeze({name: state[old] for old, name in names.items() if not isinstance(state[old], Tensor)})
-        live = {region.data: tensor for tensor, source in self._sources.items() for region in source.regions}
+        live = {region.data: tensor for tensor, source in self.readings.items() for region in source.regions}
         found: dict[Tensor, Exported] = {}
         for old, name in names.items():
             value = state[old]
@@ -172,7 +171,7 @@ class ModelState:
             if value not in found:
                 dtype = value.dtype if is_extra_state(old) else dtypes.saved_dtype(value.dtype, self.dtype)
                 read = next((live[data] for data in value.origins() if data in live), None)
-                is_buffer = read is not None and not read.is_parameter and value is self._sources[read]
+                is_buffer = read is not None and not read.is_parameter and value is self.readings[read]
                 found[value] = Exported(
                     [], value, dtype, read.tensor.device if read else torch.device("cpu"), is_buffer
                 )

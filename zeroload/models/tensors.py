@@ -12,7 +12,7 @@ import torch
 from zeroload.core import dtypes
 from zeroload.core.runs import Placement, Run, Strided
 from zeroload.transfer.buffers import Buffer, Piece
-from zeroload.transfer.tensors import Region, Tensor
+from zeroload.transfer.tensors import Move, Region, Tensor
 
 
 class Part(NamedTuple):
@@ -51,6 +51,25 @@ class Shard(NamedTuple):
     def pieces(self) -> list[Piece]:
         return [self.weight, self.updated] if self.has_master and self.updated else [self.weight]
 
+    def flat(self, pieces: list[Piece]) -> Tensor:
+        """Some of its pieces, as a tensor of the shard's own elements."""
+        return Tensor.of((self.numel,), Buffer(pieces), pieces[0].placement)
+
+
+Pieces = Callable[[Shard], list[Piece]]
+
+
+def all_copies(shard: Shard) -> list[Piece]:
+    return shard.pieces
+
+
+def weight_alone(shard: Shard) -> list[Piece]:
+    return [shard.weight]
+
+
+def _refined_master(shard: Shard) -> list[Piece]:
+    return [shard.master._replace(weight=shard.weight) if shard.master else shard.weight]
+
 
 @dataclass(eq=False, slots=True)
 class LiveTensor:
@@ -77,6 +96,10 @@ class LiveTensor:
         return isinstance(self.tensor, torch.nn.Parameter)
 
     @property
+    def is_frozen(self) -> bool:
+        return self.is_parameter and not (self.tensor.requires_grad or any(shard.updated for shard in self.shards))
+
+    @property
     def sole_shard(self) -> Shard | None:
         return self.shards[0] if len(self.shards) == 1 and self.shards[0].parts is None else None
 
@@ -86,7 +109,7 @@ class LiveTensor:
         whole = Strided.of(Run(0, math.prod(self.shape)))
         return (Part(whole, whole),) if whole.length else ()
 
-    def target(self, pieces: Callable[[Shard], list[Piece]] = lambda shard: shard.pieces) -> Tensor:
+    def target(self, pieces: Pieces = all_copies) -> Tensor:
         """These pieces of every shard, replicas included. By default that is every copy of the weight."""
         if whole := self.sole_shard:
             return Tensor.of(self.shape, buffer := Buffer(pieces(whole)), buffer.pieces[0].placement)
@@ -94,7 +117,7 @@ class LiveTensor:
         regions = [part.region(buffer) for shard, buffer in held for part in self.parts_of(shard)]
         return Tensor(self.shape, held[0][1].dtype, regions)
 
-    def source(self, pieces: Callable[[Shard], list[Piece]]) -> Tensor:
+    def source(self, pieces: Pieces) -> Tensor:
         """The last of these pieces, of as many shards as make one whole tensor."""
         regions: dict[Strided, Region] = {}
         for shard, piece in ((shard, found[-1]) for shard in self.shards if (found := pieces(shard))):
@@ -110,7 +133,22 @@ class LiveTensor:
 
     def reading(self, exact: bool = False) -> Tensor:
         """What forward sees, and if `exact`, with the bits that a master adds to it."""
+        return self.source(self.exact_pieces() if exact else weight_alone)
+
+    def exact_pieces(self) -> Pieces:
         masters = (shard.master for shard in self.shards if shard.numel)
-        if exact and all(one and dtypes.rounds(dtypes.from_torch(one.memory.dtype), self.dtype) for one in masters):
-            return self.source(lambda one: [one.master._replace(weight=one.weight) if one.master else one.weight])
-        return self.source(lambda shard: [shard.weight])
+        are_finer = all(one and dtypes.rounds(dtypes.from_torch(one.memory.dtype), self.dtype) for one in masters)
+        return _refined_master if are_finer else weight_alone
+
+    def is_split_like(self, other: LiveTensor) -> bool:
+        """Whether the same ranks have the same shards of both."""
+        mine, theirs = ([(s.parts, s.numel, s.weight.placement.ranks) for s in one.shards] for one in (self, other))
+        return mine == theirs
+
+    def moves_to(self, other: LiveTensor, name: str, out_of: Pieces, into: Pieces) -> list[Move]:
+        """Into a tensor of the same shape. If the two are split alike, each shard goes to its own counterpart."""
+        if not self.is_split_like(other):
+            source = self.source(out_of)
+            return [Move(name, source, other.target(into), source.whole)]
+        shards = zip(self.shards, other.shards, strict=True)
+        return [Move(name, a.flat(out_of(a)), b.flat(into(b)), Run(0, a.numel)) for a, b in shards]

@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 
 from zeroload.core.reports import LoadReport, Progress
 from zeroload.models.deepspeed.backend import move_gathered
 from zeroload.models.model import LiveModel
+from zeroload.models.shadow import Model, describe
+from zeroload.models.tensors import LiveTensor
 from zeroload.ranks.group import RankGroup
 from zeroload.transfer.execute import Executor
-from zeroload.transfer.tensors import Move
+from zeroload.transfer.tensors import Move, Tensor
 
 METHODS = ("auto", "direct", "exchange", "gather")
 
@@ -35,6 +36,8 @@ class Call:
     """The first reason that came up for sending bytes between ranks."""
     warnings: list[str] = field(default_factory=list)
     """They are issued when the call has ended, since they may be set to raise."""
+    live_sources: dict[Tensor, LiveTensor] = field(default_factory=dict)
+    """The sources that are simply another model's tensors."""
     _released: bool = False
 
     def warn(self, report: LoadReport, *messages: str) -> None:
@@ -48,8 +51,7 @@ class Call:
         """Collective. Move into the model if `writing`, else out of it. Returns the names whose cast overflowed."""
         if (writing or self._gathers) and not self._released:
             self._released = True
-            for backend in self.model.backends:
-                backend.before_write()
+            self.model.before_write()
             self.executor.synchronize()
         if self._gathers:
             return move_gathered(self.executor, moves, writing)
@@ -77,7 +79,7 @@ class Call:
 @contextmanager
 def collective(
     verb: str,
-    model: nn.Module,
+    model: Model,
     engine: Any,
     method: str,
     process_group: dist.ProcessGroup | None,
@@ -92,7 +94,7 @@ def collective(
     with group.assembled(wait=False), closing(bar), ExitStack() as cleanup:
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
-        live = LiveModel(model, group.process_group, engine)
+        live = describe(model, group.process_group, engine)
         live.join(group, method=method, **options)
         executor = Executor(group, bar, live.memories())
         cleanup.callback(executor.synchronize)

@@ -88,9 +88,8 @@ def convert(
             target.rounded_files = catalog.read_from
         state = _training(catalog, selection, entries, chosen) if resumable else None
         is_adapter = bool(catalog.facts.adapter)
-        layout = layouts.plan(
-            target.path, entries, extras, format, max_shard_size, target.new_identity(), state, is_adapter
-        )
+        identity = target.new_identity()._replace(updates=catalog.facts.updates)
+        layout = layouts.plan(target.path, entries, extras, format, max_shard_size, identity, state, is_adapter)
         if not layout.format.has_metadata and not chosen:
             _refuse_metadata(catalog, layout.format.name)
         carried = {}

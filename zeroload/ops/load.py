@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from zeroload.core import dtypes
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
@@ -15,6 +15,8 @@ from zeroload.core.patching import without_collections
 from zeroload.core.reports import Diff, LoadReport
 from zeroload.formats import plain
 from zeroload.models.deepspeed import optimizer_state
+from zeroload.models.shadow import Model, Shadow
+from zeroload.models.tensors import all_copies, weight_alone
 from zeroload.models.unwritten import check_buffers
 from zeroload.ops.call import Call, collective
 from zeroload.ops.matching import Checks, Pair, check_batch, match_batch, refuse_damage, refuse_overflow
@@ -27,7 +29,7 @@ from zeroload.transfer.tensors import Move
 
 
 def load(
-    model: nn.Module,
+    model: Model,
     source: Any,
     *,
     strict: bool = True,
@@ -51,6 +53,7 @@ def load(
 
     Args:
         model: A DeepSpeed engine, or any module: partitioned or not, and before or after `deepspeed.initialize`.
+            It may also be an `Average`, and so may the source.
         source: A file, a folder, an index, a URL, a Hub id, a `Checkpoint`, a mapping of tensors or another model.
             In a list of these, later ones win. Ranks that lack it may pass None.
             A PEFT model takes a base checkpoint, an adapter's file, or both.
@@ -84,12 +87,15 @@ def load(
         report, incoming = LoadReport(), SourceState(call, open_sources(call, source, key, tag), options)
         call.warn(report, *check_buffers(call.model))
         load_into(call, incoming, report)
+    if isinstance(model, Shadow):
+        stated = [one.facts.updates for one in incoming.sources if one.facts.updates is not None]
+        model.updates = stated[-1] if stated else model.updates
     report.seconds = call.seconds
     return report
 
 
 def verify(
-    model: nn.Module,
+    model: Model,
     source: Any,
     *,
     strict: bool = True,
@@ -132,11 +138,19 @@ def verify(
     return Diff(names_fit and not different, sorted(different), report.missing_keys, report.unexpected_keys)
 
 
-def load_into(call: Call, incoming: SourceState, report: LoadReport) -> list[Pair]:
-    """With both ends described: match, plan, agree, move, agree. It fills in the report, and lists what was loaded."""
-    for backend in call.model.backends:
-        backend.require_writable()
-    reset_optimizer = incoming.options.reset_optimizer
+def load_into(
+    call: Call,
+    incoming: SourceState,
+    report: LoadReport,
+    rounds: Callable[[list[Pair], list[Move]], list[list[Move]]] = lambda _, moves: [moves],
+) -> list[Pair]:
+    """With both ends described: match, plan, agree, move, agree. It fills in the report, and lists what was loaded.
+
+    `rounds` may turn the moves into others, which are made one list after another.
+    """
+    call.model.require_writable()
+    if reset_optimizer := incoming.options.reset_optimizer:
+        call.model.require_own_weights("reset_optimizer")
     schemas = optimizer_state.schemas_of(call.model.deepspeed.flat_groups) if reset_optimizer else {}
     report.notes += incoming.notes
     loaded: list[Pair] = []
@@ -145,18 +159,20 @@ def load_into(call: Call, incoming: SourceState, report: LoadReport) -> list[Pai
         matched = match_batch(incoming, batch, report)
         check_batch(call, incoming, batch, matched, report, written=len(loaded))
         moves = _moves(call, matched.pairs)
+        planned = rounds(matched.pairs, moves)
         # The last rendezvous before the first write, so any rank's refusal still leaves every rank's model unchanged.
         call.group.agree(names_to_load=digest([f"{move.name} {move.source.dtype} {move.run.length}" for move in moves]))
-        overflowed |= call.move(moves, writing=True)
-        has_other_state |= _set_the_rest(call, incoming, batch)
+        for some in planned:
+            overflowed |= call.move(some, writing=True)
+        # An Average has only tensors of its own.
+        has_other_state |= not call.model.is_shadow and _set_the_rest(call, incoming, batch)
         # What hooks computed must not be kept.
         loaded += [pair._replace(source=pair.source.outline()) if incoming.hooked else pair for pair in matched.pairs]
     if not (loaded or has_other_state or report.mismatched_keys):
         _refuse_nothing(incoming, report)
     incoming.view.remember(incoming.selection)
     written = [pair.tensor for pair in loaded]
-    for backend in call.model.backends:
-        backend.after_write(call.group, written)
+    call.model.after_write(call.group, written)
     refuse_overflow(overflowed, report)
     if schemas:
         optimizer_state.reset(
@@ -195,12 +211,12 @@ def _refuse_nothing(incoming: SourceState, report: LoadReport) -> None:
 
 @without_collections()
 def _moves(call: Call, pairs: list[Pair]) -> list[Move]:
-    moves = [Move(name, source, tensor.target(), run) for name, source, tensor, run in pairs]
+    moves = [move for pair in pairs for move in _moves_of(call, pair)]
     call.executor.progress.expect(sum(move.nbytes for move in moves))
     if any(move.has_columns for move in moves):
         call.note_exchange("the ranks traded the columns of tensor-parallel weights")
-    live = (pair for pair in pairs if not pair.source.is_stored and not _is_own_weight(pair))
-    origins = {origin for pair in live for origin in pair.source.origins()}
+    live = {pair.name for pair in pairs if not pair.source.is_stored and not _is_own_weight(pair)}
+    origins = {origin for move in moves if move.name in live for origin in move.source.origins()}
     if in_memory := [origin for origin in origins if isinstance(origin, Buffer)]:
         # A source that is the model's own memory could be overwritten before it is read, as when layers swap places.
         written = {_home(piece) for pair in pairs for shard in pair.tensor.shards for piece in shard.pieces}
@@ -212,6 +228,14 @@ def _moves(call: Call, pairs: list[Pair]) -> list[Move]:
                 copies[piece.memory] = piece.memory.detach().clone()
             source.pieces = [piece._replace(memory=copies[piece.memory])]
     return moves
+
+
+def _moves_of(call: Call, pair: Pair) -> list[Move]:
+    name, source, tensor, run = pair
+    twin = None if tensor.is_everywhere else call.live_sources.get(source)
+    if twin and twin.synchronized and twin.shape == tensor.shape:
+        return twin.moves_to(tensor, name, weight_alone, all_copies)
+    return [Move(name, source, tensor.target(), run)]
 
 
 def _home(piece: Piece) -> str | int:

@@ -18,7 +18,7 @@ from zeroload.core.names import suggest_rename
 from zeroload.core.patching import without_collections
 from zeroload.core.reports import LoadReport
 from zeroload.core.runs import Placement, Run
-from zeroload.models.tensors import LiveTensor
+from zeroload.models.tensors import LiveTensor, weight_alone
 from zeroload.models.transformers import models as hf
 from zeroload.ops.call import Call
 from zeroload.ops.sources.state import Batch, OnMismatch, SourceState
@@ -155,7 +155,7 @@ class Checks:
             where = held.placement if tensor.is_parameter else Placement.on(held.placement.ranks[0])
             return self._comparing(name, held, tensor.dtype, where)
 
-        self._moves.append(Move(name, source, tensor.target(lambda shard: [shard.weight]).mapped(comparing), run))
+        self._moves.append(Move(name, source, tensor.target(weight_alone).mapped(comparing), run))
 
     def survives_cast(self, name: str, source: Tensor, dtype: str) -> None:
         def is_exact(_: Run, values: torch.Tensor) -> bool:
@@ -219,6 +219,8 @@ def check_batch(
     state = f"Load hooks have already written {written:,} tensors." if written else "The model is unchanged."
     refuse_damage(incoming, matched, f" {state}")
     _refuse_dropped_scales(incoming, batch, matched.pairs, state)
+    if call.model.is_shadow:
+        matched.problems |= {name: f"{name} has another shape in the source" for name in batch.new_buffers}
 
     checks, problems = Checks(call.executor), {}
     for first, twin in matched.twins:
@@ -242,6 +244,14 @@ def check_batch(
             "give the model a type with a wider range"
         )
         checks.stays_finite(pair.name, pair.source, pair.run, pair.tensor.dtype)
+    for pair in matched.pairs:
+        if pair.tensor in call.model.borrowed:
+            problems[pair.name] = (
+                f"{pair.name} is frozen, so the Average reads it from the model, which has other values than the "
+                "source: load those into the model"
+            )
+            checks.is_held(pair.name, pair.source, pair.run, pair.tensor)
+    matched.pairs = [pair for pair in matched.pairs if pair.tensor not in call.model.borrowed]
     for name in sorted(checks.failed()):
         matched.problems[name] = problems[name]
         report.mismatched_keys.append(name)

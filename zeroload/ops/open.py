@@ -170,4 +170,5 @@ def _merged(parts: list[Catalog]) -> Catalog:
         merged.versions |= part.versions
         merged.metadata |= part.metadata
         merged.training = part.training
+        merged.facts = merged.facts._replace(updates=part.facts.updates or merged.facts.updates)
     return merged

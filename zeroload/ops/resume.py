@@ -99,6 +99,7 @@ def resume_into(
     saved_hyperparameters: bool = False,
 ) -> ResumeReport | None:
     """With `saved_hyperparameters`, the optimizer's come from the checkpoint and not from the running job."""
+    call.model.require_own_weights("A resume")
     live = LiveTraining(call.model.deepspeed, call.group.size)
     sources = _open(call, source, tag, missing_ok)
     if sources is None:

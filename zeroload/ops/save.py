@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from zeroload.core.names import Patterns, Rename
 from zeroload.core.reports import Progress, SaveReport
 from zeroload.formats import layout as layouts
 from zeroload.formats.destination import Destination
+from zeroload.formats.table import format_of
+from zeroload.models.shadow import Model
 from zeroload.models.state import ModelState, StateOptions
 from zeroload.models.transformers import adapters, models
+from zeroload.models.transformers.views import Form
 from zeroload.ops.call import Call, collective
 from zeroload.ops.drafting import Prepared, write_and_publish
 from zeroload.ops.snapshot import take_snapshot
@@ -51,7 +53,7 @@ _OPTION_NAMES = {field.name for field in fields(_Options)}
 
 
 def save(
-    model: nn.Module,
+    model: Model,
     destination: str | os.PathLike[str],
     *,
     dtype: torch.dtype | None = None,
@@ -79,7 +81,7 @@ def save(
     What was at the destination is replaced whole or not at all, and is on the disk when the call returns.
 
     Args:
-        model: A DeepSpeed engine, or any module. A PEFT model gives its active adapter.
+        model: A DeepSpeed engine, any module, or an `Average`. A PEFT model gives its active adapter.
         destination: A path or an `s3://` URL. One that ends in .safetensors, .bin, .pt or .pth is a single file.
             Anything else is a folder in the Hugging Face layout.
         dtype: The type to write floating-point tensors in. `torch.float32` takes the optimizer's masters.
@@ -118,7 +120,7 @@ def save(
 
 
 def save_async(
-    model: nn.Module,
+    model: Model,
     destination: str | os.PathLike[str],
     *,
     engine: Any = None,
@@ -166,7 +168,10 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
     destination.dispensable = partial(models.dispensable, adapters.base_of(model.module))
     if options.client_state is not None and not options.resumable:
         raise ValueError("client_state is part of a resumable save: add resumable=True.")
-    state = ModelState(model, call.executor, options, destination.path, options.resumable)
+    if options.resumable:
+        model.require_own_weights("A resumable save")
+    form: Form = "file" if format_of(destination.path) else "folder"
+    state = ModelState(model, call.executor, options, form, options.resumable)
     state.require_plain()
     tensors = [one.source for one in state.tensors]
     entries = [layouts.Entry(tuple(one.names), one.source.shape, one.dtype, one.is_buffer) for one in state.tensors]
@@ -174,10 +179,11 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
         raise ValueError("There is nothing to save: the model has no tensors, or the options leave none.")
     training = None
     if options.resumable:
-        exact = ModelState(model, call.executor, replace(options, dtype=torch.float32), destination.path, True)
+        exact = ModelState(model, call.executor, replace(options, dtype=torch.float32), form, True)
         training = training_state(call, state.tensors, exact, options.rename, options.client_state)
         tensors += [tensor for *_, tensor in training.distinct()]
     identity = group.share("naming the save", destination.new_identity() if group.rank == 0 else None)
+    identity = identity._replace(updates=model.updates)
     extras, is_adapter = layouts.Extras(state.extra_state, state.versions), bool(state.view.adapter)
     layout = layouts.plan(
         destination.path, entries, extras, options.format, options.max_shard_size, identity, training, is_adapter

@@ -29,6 +29,12 @@ class _Failure(NamedTuple):
     error: Exception
 
 
+class Withdrawal(RankError):
+    """A rank has left a call that it makes step by step."""
+
+    rank: int
+
+
 class RankGroup:
     """Those of `process_group`, or else of the world. If there is neither, or if it is `alone`, it has one rank."""
 
@@ -61,6 +67,9 @@ class RankGroup:
             with self.together():
                 yield
             self.rendezvous("finishing")
+        except GeneratorExit:
+            self._withdraw()
+            raise
         finally:
             self._failure = self._failure or ZeroloadError(f"this call of {self.verb}() has ended")
             if self._mailbox:
@@ -207,6 +216,17 @@ class RankGroup:
                 f"The process group's store no longer answers, so its host (mostly rank 0) has died: {cause}"
             )
             raise self._failure from error
+
+    def _withdraw(self) -> None:
+        """It doesn't wait, since the garbage collector may do it, at a moment when the others wait for this rank."""
+        error = Withdrawal(
+            f"Rank {self.rank} stopped iterating over {self.verb}() before this one. Every rank must go equally far, "
+            "also those that get nothing."
+        )
+        error.rank = self.rank
+        if self._mailbox and not self._failure:
+            with suppress(RankError), self._using_store():
+                self._mailbox.withdraw(_Failure(error))
 
     def _open_mailbox(self) -> Mailbox:
         assert self.process_group is not None

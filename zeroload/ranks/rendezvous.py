@@ -115,6 +115,11 @@ class Mailbox:
             self._store.delete_key(old_payload)
         return verdict
 
+    def withdraw(self, verdict: object) -> None:
+        """Stay away from the next meeting, and settle its verdict at once."""
+        self._all_came, self._meetings = False, self._meetings + 1
+        self._post(f"{self._call}/{self._meetings - 1}", False, verdict)
+
     def payload(self, rank: int) -> Any:
         """What that rank brought to the last meeting."""
         return pickle.loads(self._frames(f"{self._call}/{self._meetings - 1}/payload{rank}")[rank])

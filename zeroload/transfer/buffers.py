@@ -139,6 +139,12 @@ class Buffer:
                 return piece
         return None
 
+    def takes_whole(self, source: Piece) -> bool:
+        """Whether a run of any length gets here from there in one operation, and with no memory between."""
+        piece, there = self.pieces[0], source.memory
+        is_simple = len(self.pieces) == 1 and piece.is_flat and source.is_flat and not (piece.weight or source.weight)
+        return is_simple and piece.memory.dtype == there.dtype and device.are_together(piece.memory, there)
+
     def write(self, run: Run, values: torch.Tensor, pool: Pool) -> torch.Tensor:
         """Returns the values as they were before any cast, on the device if they went there."""
         nearest = values

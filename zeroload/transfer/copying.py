@@ -129,5 +129,8 @@ def _shifted(run: Run, shift: int) -> Run:
 
 
 def _chunk_length(task: Task) -> int:
-    assert isinstance(task.target, Buffer | Sink)
-    return pool.CHUNK_BYTES // max(dtypes.ITEMSIZE[task.source.dtype], task.target.itemsize)
+    source, target = task.source, task.target
+    assert isinstance(target, Buffer | Sink)
+    if isinstance(source, Buffer) and isinstance(target, Buffer) and target.takes_whole(source.pieces[0]):
+        return max(1, task.run.length)
+    return pool.CHUNK_BYTES // max(dtypes.ITEMSIZE[source.dtype], target.itemsize)

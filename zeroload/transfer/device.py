@@ -31,6 +31,10 @@ def is_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def are_together(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.device == other.device and is_host(one) == is_host(other)
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """Whether its storage has shrunk under it, as offloading does by `resize_(0)`."""
     least = tensor.numel() if tensor.is_contiguous() else 1
@@ -67,7 +71,7 @@ def comm_buffer(nbytes: int, group: dist.ProcessGroup | None, devices: Iterable[
     import torch
     import torch.distributed as dist
 
-    where = torch.device("cpu")
+    where = torch.device("cpu") if group is not None else next(iter(devices), torch.device("cpu"))
     if (
         group is not None
         and str(dist.get_backend(group)) not in ("gloo", "cpu:gloo")
@@ -91,6 +95,11 @@ def start_copy(target: torch.Tensor, source: torch.Tensor) -> None:
 def start_zeroing(target: torch.Tensor) -> None:
     """In order with the copies."""
     target.zero_()
+
+
+def start_work(work: Callable[[], object]) -> None:
+    """Arithmetic on a device's tensors, in order with the copies. It must not make the host wait."""
+    work()
 
 
 def start_upload(values: torch.Tensor, where: torch.device) -> torch.Tensor:

@@ -53,6 +53,14 @@ class Executor:
     def synchronize(self) -> None:
         device.synchronize(self._copier.pool.devices)
 
+    def drain(self) -> None:
+        """Complete the copies that were started, and the collectives that have been waited for."""
+        self._copier.pool.drain()
+
+    def new_buffer(self, nbytes: int) -> torch.Tensor:
+        """Memory that the group's collectives accept."""
+        return self._exchange.new_buffer(nbytes)
+
     def move(self, moves: Sequence[Move], counted: bool = False) -> set[str]:
         """Collective. Complete this rank's part of every target. Only `counted` moves show as progress.
 
@@ -64,14 +72,21 @@ class Executor:
 
     def whole(self, name: str, source: Tensor, where: torch.device | str = "cpu") -> torch.Tensor:
         """Collective. A new copy of the whole tensor, on every rank."""
+        return self._wholes(name, [source], where)[0]
+
+    def _wholes(self, name: str, sources: Sequence[Tensor], where: torch.device | str) -> list[torch.Tensor]:
         import torch
 
-        first = source.regions[0] if len(source.regions) == 1 else None
-        if first and isinstance(first.data, Derived) and first.data.inputs and first.run == source.whole:
-            return self._derive(first.data).view(-1)[: source.whole.length].view(source.shape).to(where)
-        values = torch.empty(source.shape, dtype=dtypes.to_torch(source.dtype), device=where)
-        self.move([Move(name, source, Tensor.in_memory(values, self.everyone), source.whole)])
-        return values
+        wholes, moves = [], []
+        for source in sources:
+            first = source.regions[0] if len(source.regions) == 1 else None
+            if first and isinstance(first.data, Derived) and first.data.inputs and first.run == source.whole:
+                wholes.append(self._derive(first.data).view(-1)[: source.whole.length].view(source.shape).to(where))
+            else:
+                wholes.append(torch.empty(source.shape, dtype=dtypes.to_torch(source.dtype), device=where))
+                moves.append(Move(name, source, Tensor.in_memory(wholes[-1], self.everyone), source.whole))
+        self.move(moves)
+        return wholes
 
     def execute(self, schedule: Schedule, slots: dict[int, Data], counted: bool = False) -> set[str]:
         """Collective. Returns the names that have overflowed on this rank."""
@@ -85,7 +100,7 @@ class Executor:
                     assert isinstance(derived, Derived)
                     slots[slot] = self._buffer_of(self._derive(derived))
                 case Allocate(slot, dtype, placement, run, views):
-                    memory = self._exchange.new_buffer(run.length * dtypes.ITEMSIZE[dtype])
+                    memory = self.new_buffer(run.length * dtypes.ITEMSIZE[dtype])
                     block = Buffer([Piece(placement, run, memory.view(dtypes.to_torch(dtype)))])
                     slots |= {slot: block} | {view: block.picked(columns) for view, columns in views}
                     del memory, block
@@ -122,7 +137,7 @@ class Executor:
         import torch
 
         with torch.no_grad():
-            inputs = [self.whole("an input", tensor, derived.where) for tensor in derived.inputs]
+            inputs = self._wholes("an input", derived.inputs, derived.where)
             return derived.compute(*inputs).to(dtypes.to_torch(derived.dtype)).contiguous()
 
     def _buffer_of(self, values: torch.Tensor) -> Buffer:

@@ -105,7 +105,7 @@ def plan(moves: Iterable[Move], rank: int, world: int) -> tuple[Schedule, dict[i
 
 def is_local(senders: Placement, receivers: Placement, run: Run, ranks: range) -> bool:
     """Whether each rank can itself read all that it must write."""
-    if len(ranks) == 1 or senders == receivers or (senders.share is None and senders.ranks == ranks):
+    if len(ranks) == 1 or senders == receivers or (senders.share is None and senders.ranks in (ranks, receivers.ranks)):
         return True
     if senders.share is not None:  # A short tensor leaves the last ranks without a share.
         return senders == receivers._replace(ranks=receivers.ranks[: len(senders.ranks)])

@@ -89,6 +89,9 @@ class DeepSpeed(Backend):
         if self.unreachable:
             raise self.unreachable
 
+    def steps_taken(self) -> list[int]:
+        return [engine.global_steps for engine in self.engines]
+
     def require_writable(self) -> None:
         self.require_masters()
         partitions.require_releasable(self.engines)
@@ -138,7 +141,7 @@ def move_gathered(executor: Executor, moves: Sequence[Move], writing: bool) -> s
         return list({id(parameter): parameter for parameter in found if parameter is not None}.values())
 
     def gathered(region: Region) -> Region:
-        if (parameter := parameter_of(region)) is None or not isinstance(region.data, Buffer):
+        if (parameter := parameter_of(region)) is None or type(region.data) is not Buffer:
             return region
         whole = Piece(executor.everyone, Run(0, parameter.numel()), parameter)
         return region._replace(data=Buffer([whole, *region.data.pieces[1:]]), placement=executor.everyone)

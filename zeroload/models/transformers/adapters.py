@@ -151,8 +151,7 @@ def beyond_adapter(model: LiveModel, adapter: str, resumable: bool) -> dict[str,
         if tensor is None:
             return resumable
         if tensor.is_parameter:
-            is_trained = tensor.tensor.requires_grad or any(shard.updated for shard in tensor.shards)
-            return is_trained or name in changed or FROM_ADAPTER in vars(tensor.tensor)
+            return not tensor.is_frozen or name in changed or FROM_ADAPTER in vars(tensor.tensor)
         owner = model.modules.get(name.removesuffix(name.rpartition(".")[2]))
         if getattr(base, "is_quantized", False):  # Some quantizers keep all the weights in buffers.
             return getattr(owner, "track_running_stats", False)
@@ -216,7 +215,7 @@ def _picked(
     def source(name: str, value: Any) -> Tensor:
         if isinstance(value, Traced):
             return value.source
-        if id(value) not in own and is_partitioned(value):
+        if id(value) not in own and (is_partitioned(value) or model.is_shadow):
             raise UnsupportedError(
                 f"PEFT takes {name} from outside the model's state dict, where zeroload can't see it."
             )

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
-from zeroload.core.catalog import Catalog, Location
+from zeroload.core.catalog import Catalog
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
 from zeroload.core.names import Selection, rekeyed, resolve_prefixes
 from zeroload.formats.nested import is_extra_state
-from zeroload.formats.table import format_of
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapter_configs, conversions, merging, models
 from zeroload.models.transformers import adapters as peft_models
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Tensor
+
+Form = Literal["model", "file", "folder", "checkpoint"]
+"""Whose names an export has: the model's own, or those that its library would save in one file or in a folder.
+"checkpoint" is what other readers find in that folder."""
 
 
 class IncomingView:
@@ -162,20 +165,19 @@ class OutgoingView:
         executor: Executor,
         adapter: str | None,
         merge_lora: bool,
-        destination: Location | None = None,
+        form: Form = "model",
         renamed: bool = False,
         resumable: bool = False,
     ) -> None:
-        """With a `destination`, it shows what the library would save there."""
         if resumable and merge_lora:
             raise ValueError("Training can't go on from merged weights: leave out merge_lora or resumable.")
         self._model, self._executor, self._merge_lora, self._resumable = model, executor, merge_lora, resumable
         self._adapters = peft_models.chosen(model.module, adapter)
         self._base = peft_models.base_of(model.module)
-        self._to_file = destination is not None
-        self._is_folder = destination is not None and format_of(destination) is None
-        # One file is for `load_state_dict`, and a `rename` is written in terms of the model's names.
-        self._as_stored, self._untied = self._is_folder and not renamed, False
+        self._to_file = form != "model"
+        self._is_folder, self._drops_aliases = form in ("folder", "checkpoint"), form == "checkpoint"
+        # One file is for `load_state_dict`, and a save's `rename` is written in terms of the model's names.
+        self._as_stored, self._untied = form == "checkpoint" or (form == "folder" and not renamed), False
         self._beyond: set[str] = set()
         self.adapter = peft_models.only(self._adapters) if self._to_file and self._adapters and not merge_lora else None
         """The adapter, if nothing else is shown."""
@@ -198,7 +200,9 @@ class OutgoingView:
         never_saved, aliases = models.never_saved(self._base), models.tie_aliases(self._base, state)
         own = {name: value for name, value in state.items() if name not in never_saved}
         if self._is_folder and models.is_transformers(self._base):
-            own = _written_out(own, models.tied_again(self._base, own))
+            tied_again = models.tied_again(self._base, own)
+            own = _written_out(own, tied_again)
+            own = {name: value for name, value in own.items() if not (self._drops_aliases and name in tied_again)}
         parts = [{name: own[name] for name in own if (name in aliases) is tied} for tied in (False, True)]
         if self._as_stored:
             parts = [part and conversions.revert(self._base, part, self._executor.everyone) for part in parts]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from zeroload.core.catalog import Catalog, Location, StoredTensor
+from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
 from zeroload.core.errors import CheckpointError
 from zeroload.core.patching import without_collections
 from zeroload.core.runs import Placement
@@ -26,7 +26,7 @@ from zeroload.core.training import Training
 from zeroload.formats import detect, hub, nested, plain
 from zeroload.formats.folder import ALL_POINTS, TRAINER_STATE_NAME
 from zeroload.models.deepspeed import engines, partitions
-from zeroload.models.model import LiveModel
+from zeroload.models.shadow import Shadow, describe
 from zeroload.models.state import ModelState, StateOptions
 from zeroload.models.transformers import adapters
 from zeroload.models.transformers.adapter_configs import settings_of
@@ -94,6 +94,8 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
     if _MODEL in found:
         if len(found[_MODEL]) == group.size:
             return _open_model(call, source)
+        if isinstance(source, Shadow):
+            raise ValueError("Each rank holds a share of an Average, so every rank must pass it as the source.")
         return _open(call, engines.unwrap(source)[0].state_dict() if note == _MODEL else source, wanted)
     if CONTENTS not in found:
         if _NAME in found:
@@ -153,7 +155,7 @@ def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Catalog[T
 
 def _look(call: Call, source: object, wanted: _Wanted) -> tuple[Finding, Location | None]:
     """All that can be told without reading a header, and the path if there is one to read."""
-    if source is None or isinstance(source, nn.Module):
+    if source is None or isinstance(source, nn.Module | Shadow):
         return Finding(_NONE if source is None else _MODEL), None
     is_open = isinstance(source, Checkpoint)
     if isinstance(source, Mapping) and (wanted.tag is not None or (is_open and wanted.key is not None)):
@@ -200,13 +202,15 @@ def _found(call: Call, catalog: Catalog, training: Training[StoredTensor] | None
 
 
 def _open_model(call: Call, source: Any) -> Catalog[Tensor]:
-    model = LiveModel(source, call.group.process_group, need_masters=False)
+    model = describe(source, call.group.process_group, need_masters=False)
     call.executor.watch(model.memories())
     state = ModelState(model, call.executor, StateOptions(), keep_computed=True)
+    call.live_sources |= {source: tensor for tensor, source in state.readings.items()}
     catalog = Catalog(
         f"the source model ({type(model.module).__name__})",
         {name: tensor.source for tensor in state.tensors for name in tensor.names},
         state.extra_state,
+        facts=Facts(updates=model.updates),
         versions=state.versions,
         adapter_configs={name: settings_of(config) for name, config in adapters.configs(model.module).items()},
     )
