@@ -11,6 +11,8 @@ nav:
       - docs/saving.md
       - docs/resuming.md
       - docs/history.md
+      - docs/second-model.md
+      - docs/inference-engines.md
       - docs/sharded-checkpoints.md
       - docs/deepspeed-checkpoints.md
       - docs/frameworks.md

@@ -26,7 +26,15 @@ from tests.support.cluster import environment, run_together
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 # These need more than the quick start. The first two run below, and the others beside the tests of their subject.
-OWN_TESTS = ["quick-start", "recipes", "frameworks", "object-stores", "deepspeed-checkpoints", "formats"]
+OWN_TESTS = [
+    "quick-start",
+    "recipes",
+    "frameworks",
+    "object-stores",
+    "deepspeed-checkpoints",
+    "formats",
+    "inference-engines",
+]
 
 
 def examples(page, language="python", section=None):

@@ -80,6 +80,20 @@ def every_verb(case, folder):
     zeroload.load(plain, engine)
     dtype = engines.dtype_of(case.setup)
     assert_same(plain.state_dict(), {name: value.to(dtype).float() for name, value in other.items()})
+    assert_same(dict(zeroload.stream(engine, dtype=torch.float32, bucket_size=300)), exact(case, other))
+
+    # A second model. Halfway between a value and its opposite is zero.
+    average = zeroload.Average(engine, 0.5)
+    zeroload.load(engine, weights)
+    zeroload.blend(engine, exact(case, other), 0.5)
+    assert not any(value.any() for value in zeroload.state_dict(engine, dtype=torch.float32).values())
+    average.update()
+    halves = {name: value / 2 for name, value in exact(case, other).items()}
+    with average.applied():
+        case.assert_computes(engine, halves, steps=False)
+    assert not any(value.any() for value in zeroload.state_dict(engine).values())
+    zeroload.load(engine, average)
+    case.assert_computes(engine, halves)
 
 
 @pytest.mark.ranks(2)
@@ -94,6 +108,17 @@ def test_on_two_ranks(case, tmp_path):
 )
 def test_on_four_ranks(case, tmp_path):
     every_verb(case, tmp_path)
+
+
+@pytest.mark.ranks(4, hardware="cpu")
+@pytest.mark.parametrize("case", [Case("autotp", "0-bf16"), Case("subgroups", "3-bf16")], ids=str)
+def test_between_models_that_are_split_alike_nothing_is_sent(case):
+    policy, reference = case.engine(), case.engine()
+    zeroload.load(policy, case.weights())
+    parameters = [name for name, _ in case.plain().named_parameters()]
+    assert zeroload.load(reference, policy, include=parameters).method == "direct"
+    assert zeroload.blend(reference, policy, 0.5, include=parameters).method == "direct"
+    assert zeroload.verify(reference, case.weights(), include=parameters)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

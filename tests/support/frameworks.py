@@ -27,7 +27,7 @@ def accelerate_on_cpu():
             GradientState._reset_state()
 
 
-def arguments(folder, stage=3, config=(), **options):
+def arguments(folder, stage=3, config=(), kind=transformers.TrainingArguments, **options):
     """Six samples make a step, on 2 ranks as on 3. With no stage, there is no DeepSpeed."""
     batches = dict.fromkeys(
         ["train_micro_batch_size_per_gpu", "train_batch_size", "gradient_accumulation_steps"], "auto"
@@ -45,7 +45,7 @@ def arguments(folder, stage=3, config=(), **options):
         "dataloader_pin_memory": False,
         "disable_tqdm": True,
     }
-    return transformers.TrainingArguments(str(folder), **defaults | options)
+    return kind(str(folder), **defaults | options)
 
 
 def samples():

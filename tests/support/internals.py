@@ -6,11 +6,12 @@ from zeroload.formats import detect
 from zeroload.models.deepspeed import refusals
 from zeroload.ops import save
 from zeroload.storage import fs
-from zeroload.transfer import reader
+from zeroload.transfer import reader, spreading
 
 _LIMITS = {
     "chunk_bytes": ["transfer.pool.CHUNK_BYTES"],
     "bucket_bytes": ["transfer.buckets.BUCKET_BYTES"],
+    "thin_bytes": ["transfer.buckets.THIN_BYTES"],
     "batch_bytes": ["transfer.plan.BATCH_BYTES"],
     "kept_bytes": ["ops.sources.state.KEPT_BYTES", "models.state.KEPT_BYTES"],
     "fingerprint_bytes": ["ops.sources.fingerprints._CHUNK_BYTES"],
@@ -42,6 +43,18 @@ def before_reading(monkeypatch, action):
         real(file, reads)
 
     monkeypatch.setattr(reader, "_read_together", read)
+
+
+def note_collectives(monkeypatch):
+    """A list that gets the name of each collective that spreads bytes, as it starts."""
+    started = []
+
+    def noting(name, real):
+        return lambda *arguments, **options: started.append(name) or real(*arguments, **options)
+
+    for name in ("all_gather_into_tensor", "all_reduce", "broadcast"):
+        monkeypatch.setattr(spreading.dist, name, noting(name, getattr(spreading.dist, name)))
+    return started
 
 
 def before_opening(monkeypatch, action):

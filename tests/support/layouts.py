@@ -137,7 +137,7 @@ class Case:
         engine.save_checkpoint(folder / f"theirs{replica}")
         return folder / "theirs0"
 
-    def assert_computes(self, engine, weights):
+    def assert_computes(self, engine, weights, steps=True):
         """As the plain model does with these weights, before and after a step at a rate of zero."""
         dtype, plain = engines.dtype_of(self.setup), self.plain().to(engine.device)
         plain.load_state_dict(weights)
@@ -147,9 +147,9 @@ class Case:
             expected = self._forward(plain).float().cpu()
         # Sums that are split over ranks round differently. A misplaced weight is off by the weights' own size.
         tolerance = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}[dtype]
-        for _ in range(2):
+        for _ in range(1 + steps):
             torch.testing.assert_close(self.output(engine), expected, rtol=0, atol=tolerance)
-            self.step(engine)
+            self.step(engine, steps)
 
     def _forward(self, model):
         output = model(TOKENS.to(deepspeed.get_accelerator().current_device_name()))

@@ -32,6 +32,8 @@ _REPLACED = "replaced-"
 RUN_FOLDER = "global_step_state"
 """Where a checkpoint has the whole model and its training state, if a subclass chose what its own folder holds.
 Code that copies a checkpoint without its training state goes by how DeepSpeed's folders begin."""
+REFERENCE_FOLDER = "global_step_reference"
+"""Where it has a reference model that follows the policy."""
 # What the Trainer, DeepSpeed and we write of a run beside its weights.
 _OF_THE_RUN = re.compile(
     r"(trainer_state|data_position)\.json|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)"
@@ -103,7 +105,7 @@ def _link_the_rest(old: Path, new: Path) -> None:
     """
     gone = {old / name for name in os.listdir(old) if _OF_THE_RUN.fullmatch(name)}
     if gone:  # Else the folder has only what a subclass wrote there during this save.
-        gone.update(_model_files(old), _model_files(old / RUN_FOLDER))
+        gone.update(_model_files(old), _model_files(old / RUN_FOLDER), _model_files(old / REFERENCE_FOLDER))
 
     def carry(source: Path) -> None:
         target = new / source.relative_to(old)

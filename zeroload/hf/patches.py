@@ -11,7 +11,7 @@ import transformers
 from accelerate import Accelerator  # type: ignore[import-untyped,unused-ignore]
 
 from zeroload.core.patching import wrapped
-from zeroload.hf import guards, pretrained, saving, trainer
+from zeroload.hf import guards, pretrained, saving, trainer, trl
 
 _enabled: list[ExitStack] = []
 
@@ -19,7 +19,7 @@ _enabled: list[ExitStack] = []
 def enable() -> None:
     """Patch transformers and Accelerate, so that a script uses zeroload without calling it.
 
-    This covers `from_pretrained`, `Trainer`, and Accelerate's `get_state_dict` and `save_model`.
+    This covers `from_pretrained`, `Trainer`, TRL's syncs, and Accelerate's `get_state_dict` and `save_model`.
     `save_pretrained` then raises where it would have written a partitioned model's empty placeholders.
     """
     if _enabled:
@@ -28,6 +28,7 @@ def enable() -> None:
         guards.install("enable")  # First, since they may stay when the rest is undone.
         stack.callback(guards.remove, "enable")
         stack.enter_context(pretrained.hooked())
+        stack.enter_context(trl.hooked())
         for name, override in trainer.overrides().items():
             stack.enter_context(wrapped(transformers.Trainer, name, functools.partial(_unless_mixed_in, override)))
         stack.enter_context(wrapped(Accelerator, "get_state_dict", saving.accelerate_get_state_dict))

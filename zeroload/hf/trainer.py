@@ -20,7 +20,7 @@ from transformers import trainer as stock
 
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced, wrapped
-from zeroload.hf import loading, masters, saving
+from zeroload.hf import loading, masters, saving, trl
 from zeroload.hf.checkpoints import RUN_FOLDER, CheckpointDraft, Rotation, require_own_folder, uploading
 from zeroload.hf.data_position import DataPosition
 from zeroload.hf.pretrained import lacking
@@ -133,6 +133,8 @@ def _save_checkpoint(self: Any, original: Original, model: Any, trial: Any) -> N
         original(model, trial)
         if args.load_best_model_at_end and not draft.has_run and _is_ours(self, "load_best_model_at_end"):
             _save_run(self, draft.folder / RUN_FOLDER)
+    if not args.save_only_model:
+        trl.save_reference(self, draft.folder)
 
     # The Trainer has looked for the best checkpoint among the drafts.
     best = os.path.join(self._get_output_dir(trial), f"{stock.PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")
@@ -179,7 +181,13 @@ def _load_best_model(self: Any, original: Original) -> None:
 @_override
 def _inner_training_loop(self: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
     data = DataPosition(self, kwargs.get("resume_from_checkpoint")) if self.is_deepspeed_enabled else None
-    with replaced(self, "_zeroload_data", data):
+    with replaced(self, "_zeroload_data", data), trl.hooked():
+        return original(*args, **kwargs)
+
+
+@_override
+def evaluation_loop(self: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
+    with trl.hooked():
         return original(*args, **kwargs)
 
 
@@ -223,6 +231,7 @@ def _prepare_for_training(
         )
     if args.push_to_hub:
         require_own_folder(group_of(self, "train"), Path(args.output_dir), adapters.has_adapters(self.model))
+    reference = trl.find_reference(self, Path(resume_from_checkpoint)) if resume_from_checkpoint else None
     if resume_from_checkpoint is None:
         if is_supported(engine, "the masters' first values"):
             masters.make_exact(engine)
@@ -230,6 +239,8 @@ def _prepare_for_training(
         loading.resume(self, Path(resume_from_checkpoint))
     else:
         loading.resume_by_deepspeed(self, Path(resume_from_checkpoint))
+    if reference:
+        trl.load_reference(self, reference)
     self._zeroload_rotation = Rotation(self)
     return prepared
 

@@ -54,7 +54,8 @@ class Blended(Buffer):
         piece = self.pieces[0]
         held = (self._old or piece).read(run)
         if self._mixes_in_place(values.dtype):
-            return piece.write(run, held.lerp_(values.to(held), self._alpha))
+            held.lerp_(values.to(held), self._alpha)
+            return None if piece.is_flat and not piece.weight else piece.write(run, held)
         held = held.to(_exact(held.dtype, values.dtype))
         values = values.to(held)
         mixed = held.lerp(values, self._alpha)

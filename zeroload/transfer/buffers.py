@@ -176,7 +176,7 @@ def refine(masters: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
     weights, rounded = weights.to(masters.device), masters.to(weights.dtype)
     # The usual case, by the fastest test. On a device it would make the host wait.
-    if device.is_host(masters) and torch.equal(*(one.view(-1).view(torch.uint8) for one in (rounded, weights))):
+    if device.is_host(masters) and device.same_bytes(rounded, weights):
         return masters
     return torch.where(rounded == weights, masters, weights)
 

@@ -81,8 +81,13 @@ class Copier:
                 self.bytes_read += nbytes
                 continue
             assert isinstance(source, Buffer)
-            if isinstance(target, Sink) and (data := source.host_bytes(chunk, target.dtype)) is not None:
+            data = source.host_bytes(chunk, target.dtype)
+            into = target.host_bytes(_shifted(chunk, task.shift), source.dtype) if type(target) is Buffer else None
+            if data and isinstance(target, Sink):
                 self._hand_over(task, chunk, data)
+            elif data and into:
+                into[:] = data  # A fifth faster than torch's copy.
+                self._advance(chunk.length * task.weight)
             else:
                 self._put(task, chunk, source.pieces[0].read(chunk, self.pool))
 

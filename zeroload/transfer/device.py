@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import mmap
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 # Each holds a chunk of the device's memory until it has been cast.
 _UPLOADS_AHEAD = 3
+# From here on a host buffer has pages of its own. The allocator would keep several times what a stream has in use.
+_MAPPED_BYTES = 1 << 20
 
 
 class _Memory(ctypes.Array[ctypes.c_char]):
@@ -50,6 +54,17 @@ def host_bytes(tensor: torch.Tensor) -> memoryview:
     return memoryview(memory).cast("B")[: tensor.nbytes]
 
 
+def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of two contiguous tensors in host memory. `torch.equal` takes ten times as long."""
+    addresses = ctypes.c_void_p(one.data_ptr()), ctypes.c_void_p(other.data_ptr())
+    return one.nbytes == other.nbytes and not _libc().memcmp(*addresses, ctypes.c_size_t(one.nbytes))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def host_tensor(memory: memoryview) -> torch.Tensor:
     import torch
 
@@ -80,6 +95,11 @@ def comm_buffer(nbytes: int, group: dist.ProcessGroup | None, devices: Iterable[
         # The model's device comes first, since the current one is per thread and a new thread starts on 0.
         current = torch.device(str(torch.accelerator.current_accelerator()), torch.accelerator.current_device_index())
         where = next(iter(devices), current)
+    if where.type == "cpu" and nbytes >= _MAPPED_BYTES:
+        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=torch.uint8)
     return torch.empty(nbytes, dtype=torch.uint8, device=where)
 
 

@@ -127,13 +127,13 @@ def move_gathered(executor: Executor, moves: Sequence[Move], writing: bool) -> s
     """Collective. The gather method: the same moves, with DeepSpeed's gathered copies in place of the partitions.
 
     The model is the moves' target if `writing`, else their source. Masters have no gathered copy, so they are read and
-    written in place as ever. So are partitions on NVMe, of which DeepSpeed can gather only a few at once, and those
-    that only some of the ranks share.
+    written in place as ever. So are partitions on NVMe, of which DeepSpeed can gather only a few at once, those that
+    only some of the ranks share, and those that are blended.
     """
     group, end, overflowed = executor.group, "target" if writing else "source", set()
 
     def parameter_of(region: Region) -> torch.Tensor | None:
-        piece = region.data.pieces[0] if isinstance(region.data, Buffer) and region.run.length else None
+        piece = region.data.pieces[0] if type(region.data) is Buffer and region.run.length else None
         return piece.partition_of if piece and piece.placement.ranks == group.ranks and not piece.file else None
 
     def parameters(batch: list[Move]) -> list[Any]:
@@ -141,7 +141,7 @@ def move_gathered(executor: Executor, moves: Sequence[Move], writing: bool) -> s
         return list({id(parameter): parameter for parameter in found if parameter is not None}.values())
 
     def gathered(region: Region) -> Region:
-        if (parameter := parameter_of(region)) is None or type(region.data) is not Buffer:
+        if (parameter := parameter_of(region)) is None or not isinstance(region.data, Buffer):
             return region
         whole = Piece(executor.everyone, Run(0, parameter.numel()), parameter)
         return region._replace(data=Buffer([whole, *region.data.pieces[1:]]), placement=executor.everyone)
