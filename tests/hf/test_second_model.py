@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import peft
 import pytest
@@ -43,6 +44,13 @@ def test_a_checkpoints_names_are_those_that_its_library_saves(kind, tmp_path):
     engines.assert_same(dict(zeroload.stream(engine, names="checkpoint", bucket_size="2KB")), expected)
     renamed = zeroload.state_dict(engine, names="checkpoint", rename={"": "text."}, rank=None)
     engines.assert_same(renamed, {f"text.{name}": value for name, value in expected.items()})
+
+
+def test_a_merge_that_breaks_a_tie_gives_both_weights_and_says_so():
+    model = adapted(lora(target_modules=["lm_head"]), "tied")
+    with pytest.warns(UserWarning, match="tie_word_embeddings=False"):
+        found = dict(zeroload.stream(model, names="checkpoint", merge_lora=True))
+    assert not torch.equal(found["lm_head.weight"], found["model.embed_tokens.weight"])
 
 
 @pytest.fixture
@@ -107,7 +115,10 @@ def test_vllms_sender_is_given_what_it_was_promised(tmp_path, monkeypatch):
     for name in ("vllm.distributed.weight_transfer", "vllm.distributed.weight_transfer.nccl_engine"):
         monkeypatch.setitem(sys.modules, name, vllm)
     sent, engine = {}, engines.initialize(make("mixtral"), "3-fp32")
-    exec(VLLM, {"engine": engine, "url": "", "host": "", "port": 0, "workers": 1})
+    monkeypatch.setattr(requests, "post", post := mock.Mock())
+    exec(VLLM, names := {"engine": engine, "url": "", "host": "", "port": 0, "workers": 1})
+    names["sync"]()
+    assert [call.args[0] for call in post.call_args_list] == ([] if dist.get_rank() else ["/pause", "/resume"])
     engines.assert_same(sent, hf.files_of(hf.saved(make("mixtral"), tmp_path / "theirs")))
 
 

@@ -91,6 +91,9 @@ def every_verb(case, folder):
     halves = {name: value / 2 for name, value in exact(case, other).items()}
     with average.applied():
         case.assert_computes(engine, halves, steps=False)
+        if case.layout == "pipeline":
+            with all_raise(zeroload.ZeroloadError, "inside Average"):
+                case.step(engine)
     assert not any(value.any() for value in zeroload.state_dict(engine).values())
     zeroload.load(engine, average)
     case.assert_computes(engine, halves)

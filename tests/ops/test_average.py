@@ -1,5 +1,7 @@
 """`Average`, against one that is kept in plain PyTorch."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -134,6 +136,7 @@ def test_what_would_mix_it_up_with_the_run_is_refused(tmp_path):
             engine.step,
             average.update,
             average.applied().__enter__,
+            lambda: engine.save_checkpoint(tmp_path / "theirs"),
             lambda: zeroload.load(engine, weights()),
             lambda: zeroload.resume(engine, tmp_path / "run"),
             lambda: zeroload.save(engine, tmp_path / "run", resumable=True),
@@ -159,6 +162,34 @@ def test_one_that_was_made_before_the_engine_follows_it(setup):
     expected = {n: first[n].to(v).lerp(v, 0.5) if v.is_floating_point() else v for n, v in seen(engine).items()}
     with average.applied():
         assert_same(seen(engine), expected)
+
+
+def test_no_plain_optimizer_steps_while_it_is_applied_and_it_is_not_copied():
+    model = Net()
+    average, optimizer = zeroload.Average(model), torch.optim.SGD(model.parameters())
+    with average.applied(), pytest.raises(zeroload.ZeroloadError, match=r"inside Average\.applied"):
+        optimizer.step()
+    optimizer.step()
+    with pytest.raises(TypeError, match="would not follow the model"):
+        copy.deepcopy(average)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_only_a_load_into_the_model_changes_what_its_hooks_derive(in_place):
+    def derive(module, _):
+        peak = module.weight.abs().max()
+        module.peak = module.peak.copy_(peak) if in_place else peak
+        module.was_loaded = True
+
+    model, source = nn.Linear(3, 2, bias=False), {"weight": torch.full((2, 3), 9.0)}
+    model.register_buffer("peak", torch.tensor(1.0), persistent=False)
+    model.register_load_state_dict_post_hook(derive)
+    zeroload.load(zeroload.Average(model), source)
+    zeroload.blend(model, source, 0.1)
+    zeroload.verify(model, source)
+    assert (model.peak, hasattr(model, "was_loaded")) == (1, False)
+    zeroload.load(model, source)
+    assert (model.peak, model.was_loaded) == (9, True)
 
 
 def test_it_notices_that_its_model_has_changed():

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import nn
 
 import zeroload
@@ -124,6 +125,28 @@ def test_a_stream_that_is_left_halfway_stops_on_every_rank():
         assert_same(dict(tensors), zeroload.state_dict(engine, rank=None))
     else:
         assert sum(len(entries) for entries, _ in tensors.buckets()) == len(zeroload.state_dict(engine, rank=None))
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_a_stream_never_mixes_two_sets_of_weights():
+    def started(model):
+        next(tensors := zeroload.stream(model, bucket_size=64))
+        return tensors
+
+    engine = engines.engine("3-bf16", lambda: Net().requires_grad_())
+    average = zeroload.Average(engine)
+    with average.applied():
+        streams = [started(engine)]
+    streams += [started(average), started(engine)]
+    average.update()
+    zeroload.blend(engine, weights(), 0.5)
+    for tensors in streams:
+        with all_raise(zeroload.ZeroloadError, "has written to .* since stream"):
+            list(tensors)
+
+    expected, tensors = seen(engine), zeroload.stream(engine)
+    engine.offload_states(include=[OffloadStateTypeEnum.lp_params])
+    assert_same(dict(tensors), expected)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

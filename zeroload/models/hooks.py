@@ -26,7 +26,7 @@ from zeroload.models.model import EXTRA_STATE, LiveModel
 from zeroload.models.tensors import LiveTensor
 from zeroload.transfer.buffers import Buffer, Piece
 from zeroload.transfer.execute import Executor
-from zeroload.transfer.memory import same_values
+from zeroload.transfer.memory import same_values, why_not_dense
 from zeroload.transfer.tensors import Tensor
 
 # What hooks computed is kept up to this size, so that everything is checked before anything is written. Past it,
@@ -159,6 +159,27 @@ def standing_in(
             attributes = vars(model.modules[prefix])
             kept = {key: value for key, value in attributes.items() if isinstance(value, StandIn)}
             attributes.update({key: originals[id(value)] for key, value in kept.items() if id(value) in originals})
+
+
+@contextmanager
+def unchanged(modules: list[nn.Module]) -> Iterator[None]:
+    """Undo what hooks keep for themselves, in attributes and in buffers that no state dict has."""
+    tables = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
+    unsaved = (
+        value
+        for module in modules
+        for value in (*vars(module).values(), *map(module._buffers.get, module._non_persistent_buffers_set))
+    )
+    tensors = [(one, one.detach().clone()) for one in unsaved if type(one) is torch.Tensor and not why_not_dense(one)]
+    try:
+        yield
+    finally:
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+        for tensor, values in tensors:
+            if not same_values(tensor.detach(), values):
+                tensor.data = values
 
 
 _BATCH_NORM_HOOK = nn.BatchNorm1d._load_from_state_dict

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from zeroload.core.errors import UnsupportedError, ZeroloadError, shorten
 from zeroload.core.patching import without_collections
@@ -16,7 +17,7 @@ from zeroload.models import joining
 from zeroload.models.backend import Backend
 from zeroload.models.deepspeed import engines, layouts, optimizers, refusals
 from zeroload.models.deepspeed.backend import DeepSpeed
-from zeroload.models.tensors import LiveTensor, Shard
+from zeroload.models.tensors import LiveTensor, Shard, Watch
 from zeroload.ranks.group import RankGroup, digest
 from zeroload.transfer.buffers import Piece
 
@@ -111,7 +112,7 @@ class LiveModel:
 
     def require_writable(self) -> None:
         if not self.is_shadow:
-            self.require_own_weights("A write to the model")
+            self.require_own_weights("A load or a blend")
         for backend in self.backends:
             backend.require_writable()
 
@@ -121,6 +122,7 @@ class LiveModel:
 
     def after_write(self, group: RankGroup, written: list[LiveTensor]) -> None:
         """Collective."""
+        Watch.note(written)
         for backend in self.backends:
             backend.after_write(group, written)
 
@@ -133,11 +135,21 @@ class LiveModel:
 
     @contextmanager
     def holding_an_average(self) -> Iterator[None]:
-        _holding_an_average.update(self._of_held)
-        try:
-            yield
-        finally:
-            _holding_an_average.difference_update(self._of_held)
+        """In the block, whatever would train the model or take it for the run's raises."""
+
+        def refuse(*_: object, **__: object) -> None:
+            self.require_own_weights("A step or a checkpoint")
+
+        def before_a_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if any(id(one) in self._of_held for group in optimizer.param_groups for one in group["params"]):
+                refuse()
+
+        with self.deepspeed.instead_of_training(refuse), register_optimizer_step_pre_hook(before_a_step):
+            _holding_an_average.update(self._of_held)
+            try:
+                yield
+            finally:
+                _holding_an_average.difference_update(self._of_held)
 
     def of_all_ranks(self, group: RankGroup, step: str, value: T) -> list[T]:
         """Collective. The distinct values of something that follows from what a rank holds."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -152,3 +153,28 @@ class LiveTensor:
             return [Move(name, source, other.target(into), source.whole)]
         shards = zip(self.shards, other.shards, strict=True)
         return [Move(name, a.flat(out_of(a)), b.flat(into(b)), Run(0, a.numel)) for a, b in shards]
+
+
+class Watch:
+    """Notes which weights zeroload writes, for as long as it lives."""
+
+    _all: ClassVar[weakref.WeakSet[Watch]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self._written: set[str | int] = set()
+        self._all.add(self)
+
+    @classmethod
+    def note(cls, written: Iterable[LiveTensor]) -> None:
+        if watches := list(cls._all):
+            homes = {_home(shard.weight) for tensor in written for shard in tensor.shards}
+            for watch in watches:
+                watch._written |= homes
+
+    def has_changed(self, source: Tensor) -> bool:
+        pieces = (data.pieces[0] for data in source.origins() if isinstance(data, Buffer)) if self._written else ()
+        return any(_home(piece.weight or piece) in self._written for piece in pieces)
+
+
+def _home(piece: Piece) -> str | int:
+    return piece.file or id(piece.memory)

@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from zeroload.core import dtypes
-from zeroload.core.errors import MismatchError, ZeroloadError, shorten
-from zeroload.core.patching import replaced
+from zeroload.core.errors import MismatchError, shorten
 from zeroload.core.reports import Progress
 from zeroload.models.model import LiveModel
 from zeroload.models.shadow import Shadow
-from zeroload.models.tensors import Part, Shard, weight_alone
+from zeroload.models.tensors import Part, Shard, Watch, weight_alone
 from zeroload.models.transformers.adapters import has_adapters
 from zeroload.ops.blend import fraction
 from zeroload.ops.call import Call, collective
@@ -93,6 +92,7 @@ class Average(Shadow):
         with ExitStack() as undo:
             with self._calling("Average.applied") as call:
                 model, pairs = call.model, self._paired(call.model)
+                model.require_own_weights("Another such block")
                 model.require_writable()
                 call.executor.watch(self._memories())
                 moves = [
@@ -110,9 +110,10 @@ class Average(Shadow):
                     raise MismatchError(f"The average is too large for the model's type in {shorten(overflowed)}.")
                 model.after_write(call.group, written)
             undo.enter_context(model.holding_an_average())
-            for engine in model.deepspeed.engines:
-                undo.enter_context(replaced(engine, "step", _refuse_step))
             yield
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A copy of an Average would not follow the model. Use zeroload.save and zeroload.load.")
 
     def __repr__(self) -> str:
         return f"Average of {len(self._copies):,} tensors after {self.updates:,} updates"
@@ -136,6 +137,7 @@ class Average(Shadow):
         call.executor.watch(self._memories())
         call.group.agree(decay=1 - alpha)
         call.executor.move(moves)
+        Watch.note(self._copies.values())
 
     def _restore(self, kept: _Kept) -> None:
         """It needs no other rank, so that an error on one leaves the block at once. Only hpZ's second copies do."""
@@ -163,7 +165,3 @@ def _with_new_memory(shard: Shard, device: torch.device | str | None) -> Shard:
     with torch.inference_mode(False):  # Or no update outside that mode could write to it.
         memory = torch.empty(like.run.length, dtype=dtype, device=like.memory.device if device is None else device)
     return shard._replace(weight=Piece(like.placement, like.run, memory), updated=None, has_master=False)
-
-
-def _refuse_step(*_: object, **__: object) -> None:
-    raise ZeroloadError("The model can't take a step inside Average.applied(). Leave the block first.")

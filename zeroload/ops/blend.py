@@ -59,6 +59,7 @@ def blend(
     with collective("blend", model, engine, method, group, timeout, progress, alpha=alpha, **options.shared()) as call:
         alpha = fraction("alpha", alpha)
         report, incoming = LoadReport(), SourceState(call, open_sources(call, source, key, tag), options)
+        incoming.becomes_the_models &= alpha == 1
         load_into(call, incoming, report, partial(_rounds, call, alpha))
     report.seconds = call.seconds
     return report

@@ -123,7 +123,7 @@ def verify(
     options = LoadOptions(strict, rename, include, exclude, on_mismatch, reset_optimizer, adapter)
     with collective("verify", model, engine, method, group, timeout, progress, strict=strict) as call:
         incoming = SourceState(call, open_sources(call, source, key, tag), options)
-        report, different = LoadReport(), set()
+        report, different, incoming.becomes_the_models = LoadReport(), set(), False
         for batch in incoming.batches():
             matched = match_batch(incoming, batch, report)
             refuse_damage(incoming, matched, "")

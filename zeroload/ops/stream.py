@@ -176,5 +176,10 @@ def _described(call: Call, options: StateOptions, names: str, rank: int | None) 
     if options.adapter is not None and not options.merge_lora and names == "model":
         raise ValueError("adapter= picks the adapter for merge_lora=True. Without it, include= picks tensors by name.")
     state = ModelState(call.model, call.executor, options, "model" if names == "model" else "checkpoint")
+    if names == "checkpoint" and state.view.untied:
+        call.warnings.append(
+            "The adapter changes only one side of a tie, so the merged model has two weights there. Whatever receives "
+            "them needs tie_word_embeddings=False in its config, or it will ignore one."
+        )
     call.executor.progress.expect(sum(tensor.source.nbytes for tensor in state.tensors))
     return state

@@ -18,6 +18,7 @@ from zeroload.core import dtypes
 from zeroload.core.errors import ZeroloadError
 from zeroload.core.runs import batches
 from zeroload.models.state import Exported, ModelState
+from zeroload.models.tensors import Watch
 from zeroload.ops.call import Call
 from zeroload.transfer import buckets
 from zeroload.transfer.gathering import Gathering, Wanted
@@ -40,7 +41,7 @@ def entries(tensors: Iterable[Exported]) -> list[Entry]:
 class Streaming:
     def __init__(self, call: Call, state: ModelState, bucket_bytes: int, receives: bool) -> None:
         self._call, self._state, self._bucket_bytes, self._receives = call, state, bucket_bytes, receives
-        self._steps = call.model.deepspeed.steps_taken()
+        self._steps, self._watch = call.model.deepspeed.steps_taken(), Watch()
         self._is_flat = False
         """Whether each batch lies in one buffer."""
 
@@ -78,6 +79,9 @@ class Streaming:
         call = self._call
         if call.model.deepspeed.steps_taken() != self._steps:
             raise ZeroloadError("The model has taken a step since stream() was called. Call it again.")
+        if changed := [one.names[0] for one in batch if self._watch.has_changed(one.source)]:
+            raise ZeroloadError(f"zeroload has written to {changed[0]} since stream() was called. Call it again.")
+        call.model.deepspeed.find_partitions()
         call.executor.synchronize()
         groups = [batch] if self._is_flat else _sharing_buffers(batch)
         gathering = Gathering(call.executor, [[Wanted(t.names[0], t.source, t.dtype) for t in some] for some in groups])

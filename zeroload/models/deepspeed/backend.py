@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 
 from zeroload.core import dtypes
 from zeroload.core.errors import UnsupportedError
+from zeroload.core.patching import replaced
 from zeroload.core.runs import Run, batches
 from zeroload.models.backend import Backend, Described
 from zeroload.models.deepspeed import engines, optimizers, partitions, refusals
@@ -91,6 +93,20 @@ class DeepSpeed(Backend):
 
     def steps_taken(self) -> list[int]:
         return [engine.global_steps for engine in self.engines]
+
+    def find_partitions(self) -> None:
+        """Again, if the description is older than an `offload_states`."""
+        for optimizer in self._optimizers:
+            partitions.repoint_offloaded(optimizer)
+
+    @contextmanager
+    def instead_of_training(self, function: Callable[..., None]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for engine in self.engines:
+                for method in ("step", "train_batch", "_take_model_step", "save_checkpoint", "load_checkpoint"):
+                    if hasattr(type(engine), method):
+                        stack.enter_context(replaced(engine, method, function))
+            yield
 
     def require_writable(self) -> None:
         self.require_masters()

@@ -177,7 +177,7 @@ class OutgoingView:
         self._to_file = form != "model"
         self._is_folder, self._drops_aliases = form in ("folder", "checkpoint"), form == "checkpoint"
         # One file is for `load_state_dict`, and a save's `rename` is written in terms of the model's names.
-        self._as_stored, self._untied = form == "checkpoint" or (form == "folder" and not renamed), False
+        self._as_stored, self.untied = form == "checkpoint" or (form == "folder" and not renamed), False
         self._beyond: set[str] = set()
         self.adapter = peft_models.only(self._adapters) if self._to_file and self._adapters and not merge_lora else None
         """The adapter, if nothing else is shown."""
@@ -188,7 +188,7 @@ class OutgoingView:
             return self._with_the_rest(self.adapter, state)
         if self._merge_lora:
             state = merging.merged_state(self._model, state, self._adapters, dtype, self._executor.everyone)
-            self._untied = self._breaks_ties(state)
+            self.untied = self._breaks_ties(state)
         return state
 
     def stored(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -211,7 +211,7 @@ class OutgoingView:
     def side_files(self, dtype: str | None) -> dict[str, bytes]:
         if self.adapter:
             return peft_models.side_files(self._model, self.adapter, self._beyond)
-        return models.side_files(self._base, dtype, self._untied)
+        return models.side_files(self._base, dtype, self.untied)
 
     def _with_the_rest(self, adapter: str, state: dict[str, Any]) -> dict[str, Any]:
         picked = peft_models.adapter_state(self._model, self._executor, state, adapter)

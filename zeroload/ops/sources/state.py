@@ -24,6 +24,7 @@ from zeroload.models.hooks import (
     run_load_hooks,
     run_save_hooks,
     saved_names,
+    unchanged,
 )
 from zeroload.models.tensors import LiveTensor
 from zeroload.models.transformers import models as hf
@@ -96,6 +97,8 @@ class SourceState:
         self._selected = dict.fromkeys(selection.of(self._model_names))
         self.optional = optional_names(model)
         """Names that may be missing."""
+        self.becomes_the_models = not model.is_shadow
+        """Whether the modules will hold these very values, so that what their hooks derive from them is right."""
         self.notes: list[str] = []
         self.unreadable: dict[str, str] = {}
         self.source_names: list[str] = []
@@ -167,7 +170,9 @@ class SourceState:
         call, selection = self._call, self.selection
         versions = {p[:-1]: self._versions[p[:-1]] for p in self.hooked[root] if p[:-1] in self._versions}
         own = self._as_hooks_would_save(root, given)
-        outcome = run_load_hooks(call.model, call.executor, self.hooked[root], given, self._values, versions)
+        modules = [call.model.modules[prefix] for prefix in self.hooked[root]]
+        with unchanged([] if self.becomes_the_models else modules):
+            outcome = run_load_hooks(call.model, call.executor, self.hooked[root], given, self._values, versions)
         outcome.values |= own
         self._values.update({name: value for name, value in outcome.values.items() if name in selection})
         self.optional |= outcome.optional
