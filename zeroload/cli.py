@@ -14,8 +14,12 @@ from typing import Any, NoReturn
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError
 from zeroload.core.reports import format_bytes
 from zeroload.formats.table import FORMATS
+from zeroload.formats.tags import SeveralTags
 from zeroload.ops import inspect as inspecting
 from zeroload.ops import open
+from zeroload.ops.diff import compare
+from zeroload.ops.prune import prune
+from zeroload.storage import fs
 from zeroload.storage.base import SourceError
 from zeroload.storage.urls import shown
 
@@ -25,6 +29,7 @@ _SOURCE = "a file, an index, a folder, a DeepSpeed checkpoint, a URL or a Hub id
 _ARGUMENT = re.compile(r"""(?<= )(tag|key|include|exclude|format)=(?:(?=['"])|(?=[ .,])())""")
 # Longer names break the table's alignment, rather than push every row off the screen.
 _NAME_COLUMNS = 80
+_TIME_UNITS = (("days", 86400), ("h", 3600), ("min", 60))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,10 +57,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="zeroload", description="Look into, convert and compare checkpoints, DeepSpeed's included.")
-    commands = parser.add_subparsers(required=True, metavar="{inspect,convert,diff}")
+    parser = _Parser(prog="zeroload", description="Look into, convert, compare and prune checkpoints.")
+    commands = parser.add_subparsers(required=True, metavar="{inspect,convert,diff,prune}")
 
-    inspect = commands.add_parser("inspect", help="say what a checkpoint is, and whether it is whole")
+    inspect = commands.add_parser("inspect", help="say what a checkpoint is, whether it is whole, and a run's tags")
     inspect.set_defaults(run=_inspect)
     inspect.add_argument("source", help=_SOURCE)
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
@@ -83,8 +88,16 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("a", metavar="A", help=_SOURCE)
     diff.add_argument("b", metavar="B", help="another")
     diff.add_argument("--atol", type=float, default=0.0, metavar="X", help="the largest difference to ignore")
+    diff.add_argument("--weights-only", action="store_true", help="leave the optimizer's state out")
     _add_choices(diff, "-a")
     _add_choices(diff, "-b")
+
+    prune = commands.add_parser("prune", help="remove a run's older tags, or their training state")
+    prune.set_defaults(run=_prune)
+    prune.add_argument("folder", metavar="RUN", help="the folder of the tags, or a Trainer's output folder")
+    prune.add_argument("--keep", type=int, metavar="N", help="how many whole tags stay as they are")
+    prune.add_argument("--weights-only", action="store_true", help="the older tags keep their weights")
+    prune.add_argument("--dry-run", action="store_true", help="only say what would go")
     return parser
 
 
@@ -107,18 +120,46 @@ def _rule(text: str) -> tuple[str, str]:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
+    facts: dict[str, Any] = {"source": shown(arguments.source)}
     try:
         with _open(arguments.source, arguments) as opened:
             facts = inspecting.describe(opened._catalog, arguments.check)
+    except SeveralTags:
+        if arguments.key is not None:
+            raise
     except (CheckpointNotFoundError, SourceError):
         raise
     except CheckpointError as error:
-        facts = {"source": shown(arguments.source), "status": "damaged", "problems": [_as_options(str(error))]}
+        facts |= {"status": "damaged", "problems": [_as_options(str(error))]}
+    run = fs.find(arguments.source) if arguments.tag is arguments.key is None else None
+    if run and fs.is_folder(run) and (rows := inspecting.describe_tags(run, arguments.check, facts)):
+        facts = {"source": None, "status": rows[0]["status"], "problems": rows[0]["problems"], **facts, "tags": rows}
     if arguments.json:
         print(json.dumps(facts, indent=2))
     else:
-        _say(*_table(facts), f"{facts['status']}: {'; '.join(facts['problems'])}".removesuffix(": "))
+        verdict = f"{facts['status']}: {'; '.join(facts['problems'])}".removesuffix(": ")
+        _say(*_table(facts), *_table_of_tags(facts.get("tags", [])), verdict)
     return _OK if facts["status"] == "whole" else _NOT_OK
+
+
+def _table_of_tags(tags: list[dict[str, Any]]) -> list[str]:
+    if not tags:
+        return []
+    rows = [("tag", "step", "size", "age", "status", "resumable")]
+    for one in tags:
+        step, resumable = "-" if one["step"] is None else str(one["step"]), "yes" if one["resumable"] else "no"
+        size, age = format_bytes(one["bytes"]), _age(one["age_seconds"])
+        rows.append((_printable(one["tag"]), step, size, age, one["status"], resumable))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    problems = [f"{one['tag']}: {_as_options(problem)}" for one in tags for problem in one["problems"]]
+    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *problems, ""]
+
+
+def _age(seconds: int | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, length = next((one for one in _TIME_UNITS if seconds >= 2 * one[1]), ("s", 1))
+    return f"{seconds // length} {unit}"
 
 
 def _table(facts: dict[str, Any]) -> list[str]:
@@ -166,10 +207,10 @@ def _diff(arguments: argparse.Namespace) -> int:
     if not arguments.atol >= 0:
         raise ValueError(f"--atol must be 0 or more, not {arguments.atol}.")
     with _open(arguments.a, arguments, "_a") as a, _open(arguments.b, arguments, "_b") as b:
-        result = inspecting.compare(a._catalog, b._catalog, arguments.atol)
+        result = compare(a._catalog, b._catalog, arguments.atol, not arguments.weights_only)
     _say(*(f"{name}: {how}" for name, how in result.differences.items()))
     _say(*(f"{name}: unreadable: {reason}" for name, reason in result.unreadable.items()))
-    _say(*(f"note: {_as_options(note)}" for note in (*a.notes, *b.notes)))
+    _say(*(f"note: {_as_options(note)}" for note in (*a.notes, *b.notes, *result.notes)))
     verdict, code = (
         (f"different in {len(result.differences):,} names", _NOT_OK) if result.differences else ("equal", _OK)
     )
@@ -182,6 +223,19 @@ def _diff(arguments: argparse.Namespace) -> int:
         details.append("the largest difference is {:.6g}, in {}".format(*result.largest))
     _say(f"{verdict} ({'; '.join(details)})")
     return code
+
+
+def _prune(arguments: argparse.Namespace) -> int:
+    keep = 1 if arguments.keep is None and arguments.weights_only else arguments.keep
+    if keep is None or keep < 1:
+        raise ValueError("Say how many tags stay, 1 or more, with --keep N.")
+    outcomes = prune(arguments.folder, keep, arguments.weights_only, arguments.dry_run)
+    removed, freed = ("would remove", "Would free") if arguments.dry_run else ("removed", "Freed")
+    what = "its training state" if arguments.weights_only else "it"
+    for tag, nbytes, why in outcomes:
+        _say(f"{tag}: stays, since {why}" if why else f"{tag}: {removed} {what} ({format_bytes(nbytes)})")
+    _say(f"{freed} {format_bytes(sum(outcome.freed_bytes for outcome in outcomes))}.")
+    return _OK
 
 
 def _as_options(message: str) -> str:

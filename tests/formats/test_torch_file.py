@@ -225,7 +225,7 @@ def test_checksums(tmp_path):
         read(path)
     path.write_bytes(data.replace(raw(weights()["layer2.weight"]), bytes(140)))
     (check,) = read(path).checks
-    with pytest.raises(CheckpointError, match=r"checksum.*data/2"):
+    with pytest.raises(CheckpointError, match="checksum doesn't match"):
         check()
 
 
@@ -235,5 +235,5 @@ def test_a_file_saved_without_checksums(tmp_path):
         catalog = read(saved(tmp_path / "w", weights()))
     finally:
         torch.serialization.set_crc32_options(True)
-    catalog.checks[0]()
+    assert not catalog.checks
     assert_same(values(catalog), weights())

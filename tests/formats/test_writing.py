@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import random
 import subprocess
 import sys
 import zipfile
@@ -20,7 +19,7 @@ from safetensors.torch import load_file
 from tests.formats.drafts import drafted, shuffled_runs
 from tests.formats.helpers import ALL_DTYPES, assert_same, loaded, noise, raw, read, weights, write
 from zeroload import CheckpointError, UnsupportedError
-from zeroload.formats import layout, table, writer
+from zeroload.formats import layout, table
 
 TORCH_ONLY = ("torch.bits", "torch.complex32", "torch.complex128")
 IN_BOTH = [dtype for dtype in ALL_DTYPES if not str(dtype).startswith(TORCH_ONLY)]
@@ -133,11 +132,10 @@ def test_every_format_gives_back_what_it_is_given_or_refuses(format, what, tmp_p
         return
     data, values = bytearray(frame.size), raw(torch.ones(2))
     header = frame.before(0, zlib.crc32(values)) if frame.before else b""
-    end = frame.closing([zlib.crc32(values)]) if frame.closing else b""
     for at, some in [
         (0, frame.opening),
         (frame.starts[0] - len(header), header + values),
-        (frame.size - len(end), end),
+        frame.sealing([zlib.crc32(values)]),
     ]:
         data[at : at + len(some)] = some
     (tmp_path / "w").write_bytes(data)
@@ -149,13 +147,6 @@ def test_every_format_gives_back_what_it_is_given_or_refuses(format, what, tmp_p
         "zeroload",
         *map(extras.identity.get, given["identity"]),
     )
-
-
-def test_shifted_crcs_add_up():
-    chance = random.Random(0)
-    for size in (1, 3, 4, 5, 1000, 3_000_001):
-        head, tail = chance.randbytes(9), chance.randbytes(size)
-        assert writer.shift_crc(zlib.crc32(head), size) ^ zlib.crc32(tail) == zlib.crc32(head + tail)
 
 
 def test_a_file_does_not_depend_on_the_process(tmp_path):

@@ -245,7 +245,6 @@ def test_parts_are_within_the_limits_of_s3(size):
 def test_memory_is_bounded_whatever_the_order_within_a_round(bucket, name, monkeypatch):
     sizes, zeros, sent = [3, 30_001] * 100 + [3_000_001], memoryview(bytes(40_000)), []
     monkeypatch.setattr(s3, "PART_BYTES", 1 << 16)
-    monkeypatch.setattr(writer, "shift_crc", lambda crc, nbytes: 0)  # Its cache has a bound of its own.
     monkeypatch.setattr(s3._S3Output, "_send", lambda output, name, number, part: sent.append(len(part)))
     entries = [layout.Entry((f"w{at}",), (size,), ["float32", "int16"][at % 3 == 1]) for at, size in enumerate(sizes)]
     planned = layout.plan(fs.find(f"{bucket.url}/{name}"), entries, layout.Extras(), None, "5GB", layout.Identity(""))

@@ -51,7 +51,7 @@ class OpenFiles(Protocol):
     @property
     def is_remote(self) -> bool: ...
 
-    def versions(self) -> object:
+    def versions(self) -> list[tuple[Any, ...]]:
         """Equal for two processes only if they have opened the very same files."""
 
     def require_current(self) -> None:
@@ -91,6 +91,10 @@ class StoredTensor(ABC):
     def extents(self, run: Run) -> list[Extent] | None:
         """Where the bytes of a run lie, in order. None if they are strided, compressed or computed."""
         return None
+
+    def components(self) -> tuple[StoredTensor, ...]:
+        """The tensors of the same shape whose bytes it is made from."""
+        return (self,)
 
 
 class Concatenated(StoredTensor):
@@ -189,7 +193,7 @@ class Catalog(Generic[T]):
     """The versions of those files, also where it joins several sources."""
     facts: Facts = field(default_factory=Facts)
     checks: list[Callable[[], None]] = field(default_factory=list)
-    """Each reads a whole file, and raises `CheckpointError` if its checksums don't match."""
+    """Each reads all that is left to check of a file, and raises `CheckpointError`. It has none without checksums."""
     incomplete: str | None = None
     """Why it may lack tensors that it doesn't even list."""
     versions: dict[str, int] = field(default_factory=dict)

@@ -60,6 +60,8 @@ class ResumeReport(LoadReport):
     """The settings that differ from the saved ones, as `{setting: (saved, current)}`. The current ones apply."""
     skipped_keys: list[str] = field(default_factory=list)
     """Keys of `client_state` that are not plain data, and that `exclude` left out."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """The newer tags that `fallback` could not resume, each with the reason."""
 
     @property
     def client_state(self) -> dict[Any, Any]:
@@ -68,9 +70,8 @@ class ResumeReport(LoadReport):
 
     def __repr__(self) -> str:
         head = f"Resumed at step {self.global_steps:,}. {super().__repr__()}"
-        return _summary(
-            head, {"fresh": self.fresh_keys}, [f"changed: {list_changes(self.changed)}"] * bool(self.changed)
-        )
+        names = {"fresh": self.fresh_keys, "passed over": list(self.passed_over)}
+        return _summary(head, names, [f"changed: {list_changes(self.changed)}"] * bool(self.changed))
 
 
 @dataclass(repr=False)
@@ -93,6 +94,7 @@ class SaveReport:
     """How many bytes all ranks wrote together."""
     seconds: float = 0.0
     """The time from the call until everything was on the disk."""
+    _flaws: dict[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         where = self.files[0] if len(self.files) == 1 else f"{len(self.files)} files in {self.files[-1].parent}"

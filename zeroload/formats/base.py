@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zeroload.core.catalog import Catalog, Facts, Location
+from zeroload.core.checksums import Damage, crc32
 from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError
 from zeroload.storage import fs
@@ -21,6 +22,7 @@ _JSON_BYTES = 128 << 20
 _JSON_VALUES = 10_000_000
 # Enough to reach the mark of a tar archive.
 _HEAD_BYTES = 512
+_SIGNATURE = b"{".ljust(8)
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer, and not the weights. Run `git lfs pull` in its repository",
     b"<": "a web page, and not the weights. Download it again from the file's own link, logged in if need be",
@@ -67,8 +69,8 @@ class Frame(NamedTuple):
     opening: bytes
     before: Callable[[int, int], bytes] | None = None
     """Given an entry's index and CRC-32, the bytes just before it."""
-    closing: Callable[[Sequence[int]], bytes] | None = None
-    """Given each entry's CRC-32, the last bytes."""
+    sealing: Callable[[Sequence[int]], tuple[int, bytes]] | None = None
+    """Given each entry's CRC-32, the position and the bytes of what is written last."""
 
 
 class Format(NamedTuple):
@@ -111,6 +113,28 @@ def our_facts(identity: object) -> Facts:
     return Facts(writer="zeroload", save=texts.get("save"), after=texts.get("after"), updates=updates)
 
 
+def signed(opening: bytes, rest: bytes) -> bytes:
+    """A JSON object of ours: `opening`, the CRC-32 of `rest`, and `rest`.
+
+    Its first brace is followed by spaces, which any tool drops that parses the text and writes it again. So such a
+    tool's file is a new one, whatever checksums it has carried along.
+    """
+    return b"%b%b%08x%b" % (_SIGNATURE, opening, crc32(rest.rstrip()), rest)
+
+
+def is_signed(file: File, text: bytes, opening: bytes) -> bool:
+    """Whether the text is as `signed` made it. If it says so and has changed, that is an error."""
+    if not text.startswith(_SIGNATURE):
+        return False
+    text = text.replace(b"\r\n", b"\n")  # As git may check a text file out.
+    if text != signed(opening, text[len(_SIGNATURE) + len(opening) + 8 :]):
+        raise Damage(
+            f"{file.path} is damaged: the checksum of its JSON text doesn't match. Copy or download it again, or use "
+            "another save. If that text was edited on purpose, load it with a JSON library, and write it again."
+        )
+    return True
+
+
 def head_of(file: File) -> bytes:
     return file.read(0, min(_HEAD_BYTES, file.size))
 
@@ -135,11 +159,15 @@ def damaged(file: File, cause: str) -> CheckpointError:
     return CheckpointError(f"{file.path} is damaged: {cause}. Copy or download it again.")
 
 
-def read_json(file: File, unique: bool = True) -> Any:
+def read_json(file: File, unique: bool = True, opening: bytes | None = None) -> Any:
+    """With an `opening`, the text may be `signed`."""
     if file.size > _JSON_BYTES:
         raise CheckpointError(f"{file.path} has {file.size:,} bytes, over the limit of {_JSON_BYTES:,} for JSON.")
+    text = file.read(0, file.size)
+    if opening:
+        is_signed(file, text, opening)
     try:
-        return parse_json(file.read(0, file.size), unique)
+        return parse_json(text, unique)
     except ValueError as error:
         raise CheckpointError(f"{file.path} is not valid JSON ({error}). Copy or download it again.") from error
 

@@ -24,10 +24,10 @@ from zeroload.formats import folder as folders
 from zeroload.formats import ownership, tags
 from zeroload.formats.base import parse_json
 from zeroload.formats.deepspeed import states as zero_files
+from zeroload.formats.history import History
 from zeroload.formats.layout import Identity, Layout
 from zeroload.formats.ownership import Flaw, Journal, Save
 from zeroload.formats.table import format_of
-from zeroload.formats.tags import History
 from zeroload.storage import fs
 from zeroload.storage.base import stays_inside
 from zeroload.storage.drafts import UNTOUCHED, Transaction, cannot_write

@@ -28,6 +28,9 @@ from zeroload.storage.fs import Files, exists, for_each, is_folder, list_folder,
 
 # To offer in place of a damaged tag. Each has to be opened.
 _TAGS_OFFERED = 3
+# An error can wait a second or so for a tag to be read whole.
+_CHECKED_BYTES = 1 << 30
+OFFER = " These tags are whole, and tag= picks one"
 # Trainer's folder holds checkpoint-N, which holds global_stepN. Links could make it endless.
 _TAG_DEPTH = 2
 
@@ -73,7 +76,7 @@ def read_run(path: Location, tag: str | None = None) -> tuple[Catalog, Training[
         if catalog:
             catalog.close()
         if catalog and newest and not catalog.facts.tag:  # The folder's own weights.
-            raise CheckpointError(f"{error}{_offer_tags(path, None, resumable=True)}") from error
+            raise CheckpointError(f"{error}{offer_tags(path, None, resumable=True)}") from error
         started = newest or (is_run and tag is not None and tags.list_tags(path))
         if not started or isinstance(error, SourceError):
             raise
@@ -115,7 +118,7 @@ def _read_folder(files: Files, folder: Location, key: str | None, depth: int = 0
             return catalog
     found = [] if depth else tags.list_tags(folder)
     if len(found) > 1:
-        raise SourceError(f"{folder} has several tags and no `latest`: {shorten(found)}. Pick one with tag=.")
+        raise tags.SeveralTags(f"{folder} has several tags and no `latest`: {shorten(found)}. Pick one with tag=.")
     if found:
         return _read_tag(files, folder, found[0], key, resuming=resuming)
     held = sorted(name for name in names if not name.startswith(DRAFT_PREFIX))
@@ -180,24 +183,28 @@ def _damaged_tag(
     run: Location, tag: str, error: Exception, offer: bool = True, resumable: bool = False
 ) -> CheckpointError:
     # Never "not found": a run that has lost its newest save must not be taken for one that has yet to start.
-    advice = _offer_tags(run, tag, resumable) if offer else ""
+    advice = offer_tags(run, tag, resumable) if offer else ""
     return CheckpointError(f"The tag {tag!r} of {run} can't be read. {error}{advice}")
 
 
-def _offer_tags(run: Location, but: str | None, resumable: bool) -> str:
+def offer_tags(run: Location, but: str | None, resumable: bool) -> str:
     whole = list(itertools.islice(_whole_tags(run, but, resumable), _TAGS_OFFERED))
-    return f" These tags are whole, and tag= picks one: {shorten(whole)}." if whole else ""
+    return f"{OFFER}: {shorten(whole)}." if whole else ""
 
 
 def _whole_tags(run: Location, but: str | None, resumable: bool) -> Iterator[str]:
-    for tag in tags.list_tags(run):
+    for tag in tags.newest_first(run):
         if tag != but:
             with (
                 contextlib.suppress(ZeroloadError, ValueError),
                 contextlib.closing(read(run, tag=tag, resuming=resumable)) as catalog,
             ):
                 if (catalog.training and catalog.training()) if resumable else not catalog.unreadable:
-                    yield tag
+                    assert catalog.files
+                    is_small = sum(file[1] for file in catalog.files.versions()) <= _CHECKED_BYTES
+                    for check in catalog.checks if is_small else ():
+                        check()
+                    yield tag if is_small else f"{tag} (by its headers)"
 
 
 def _own_or_tag(files: Files, folder: Location, names: set[str], own: Catalog, depth: int, resuming: bool) -> Catalog:
@@ -368,8 +375,9 @@ def _joined(export: Catalog, tag: Catalog, whole: bool, objection: str | None = 
 
     own = {name: join(copy, tag.tensors[name]) for name, copy in export.tensors.items()}
     notes = [f"Took the masters in {tag.label}, of which {export.label} is a copy."]
+    checks = tag.checks + export.checks
     if not whole:
-        return replace(export, tensors=own, notes=export.notes + notes, training=tag.training)
+        return replace(export, tensors=own, notes=export.notes + notes, training=tag.training, checks=checks)
     twins = {tag.tensors[name]: tensor for name, tensor in own.items()}
     tensors = {name: own.get(name) or twins.get(tensor, tensor) for name, tensor in tag.tensors.items()}
-    return replace(tag, tensors=tensors, notes=tag.notes + notes, checks=tag.checks + export.checks)
+    return replace(tag, tensors=tensors, notes=tag.notes + notes, checks=checks)

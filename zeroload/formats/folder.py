@@ -108,9 +108,17 @@ def stated_dtype(config: dict[str, Any]) -> object:
 
 
 def read_config(folder: Location) -> dict[str, Any]:
-    """A folder's config, or nothing if it has no usable one: the weights don't depend on it."""
+    return _read_if_usable(folder / CONFIG_NAME)
+
+
+def read_trainer_state(folder: Location) -> dict[str, Any]:
+    return _read_if_usable(folder / TRAINER_STATE_NAME)
+
+
+def _read_if_usable(path: Location) -> dict[str, Any]:
+    """Else nothing: the weights don't depend on it."""
     try:
-        config = read_json(fs.open(folder / CONFIG_NAME), unique=False)
+        config = read_json(fs.open(path), unique=False)
     except CheckpointError:
         return {}
     return config if isinstance(config, dict) else {}

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from zeroload.core import dtypes
 from zeroload.core.catalog import Catalog, Location
+from zeroload.core.checksums import Damage
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.names import resolve_prefixes
 from zeroload.formats import folder as folders
@@ -90,14 +91,22 @@ class Verdict(NamedTuple):
     """If there are any, nothing may be changed."""
 
 
-def decide(candidates: Sequence[Save], staying: Sequence[Save], overwrite: bool = False) -> Verdict:
-    """Of the `candidates`, newest first, those that may go. `overwrite` gives up whatever is in the way."""
+def decide(
+    candidates: Sequence[Save],
+    staying: Sequence[Save],
+    overwrite: bool = False,
+    is_sound: Callable[[Save], bool] = lambda save: True,
+) -> Verdict:
+    """Of the `candidates`, newest first, those that may go. `overwrite` gives up whatever is in the way.
+
+    `is_sound` is asked only of a save on whose account another would go.
+    """
     staying, verdict = list(staying), Verdict([], [])
     for old in candidates:
         lost = min((_lost(old, new) for new in staying), key=len)
         if old.is_in_the_way and lost and not overwrite:
             verdict.refusals.append(f"{old.label} holds {', and '.join(lost)}")
-        elif old.is_in_the_way or (old.is_ours and not lost):
+        elif old.is_in_the_way or (old.is_ours and any(not _lost(old, new) and is_sound(new) for new in staying)):
             verdict.removed.append(old)
         elif old.is_ours:
             staying.append(old)
@@ -193,6 +202,21 @@ def save_at(
     )
 
 
+def are_sound(folder: Location, files: Iterable[str]) -> bool:
+    """Whether the safetensors and torch files among these match their checksums. It reads them whole."""
+    try:
+        for name in filter(folders.is_weights_or_state, files):
+            with fs.open(folder / name) as file:
+                if file.path.name == training.RECORD_NAME:
+                    training.decode(file)
+                elif format := table.recognise(file):
+                    for check in format.read(file).checks:
+                        check()
+    except CheckpointError:
+        return False
+    return True
+
+
 def left_over(folder: Location, texts: Iterable[bytes]) -> list[str]:
     """What the saves that wrote these journals added and never published, or replaced and never removed."""
     if not (journals := [journal for journal in map(Journal.decode, texts) if journal.files]):
@@ -255,7 +279,9 @@ def _flaws(catalog: Catalog, watched: Mapping[str, Flaw]) -> Iterable[tuple[str,
         if name in catalog.tensors:
             tensor = catalog.tensors[name]
             found = (flaw_in(data, tensor.dtype) for data in tensor.chunks())
-            flaw = theirs if is_better or any(one >= theirs for one in found) else Flaw.NONE
+            flaw = theirs
+            with contextlib.suppress(Damage):  # A damaged tensor is no better.
+                flaw = theirs if is_better or any(one >= theirs for one in found) else Flaw.NONE
             is_better = is_better or flaw < theirs
             yield name, flaw
 

@@ -43,6 +43,9 @@ class Refined(StoredTensor):
     def reads_ahead(self) -> bool:
         return self.weight.reads_ahead and self.master.reads_ahead
 
+    def components(self) -> tuple[StoredTensor, ...]:
+        return (*self.weight.components(), *self.master.components())
+
     def read(self, offset: int, into: memoryview) -> None:
         import numpy
 

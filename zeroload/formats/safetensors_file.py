@@ -1,26 +1,31 @@
 """The safetensors format: an 8-byte length, a JSON header of that length, and the tensors' bytes with no gaps.
 
-The format has no ties and no values but tensors. We keep both in one metadata entry (docs/formats.md).
+The format has no ties and no values but tensors. We keep both in one metadata entry, with the checksums
+(docs/formats.md).
 """
 
 from __future__ import annotations
 
 import json
+import struct
 from collections.abc import Sequence
 from typing import Any
 
 from zeroload.core import limits
 from zeroload.core.catalog import Catalog
+from zeroload.core.checksums import Block, Checked
 from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import UnsupportedError
 from zeroload.formats import plain
-from zeroload.formats.base import Entry, Extras, Format, Frame, damaged, our_facts, parse_json
+from zeroload.formats.base import Entry, Extras, Format, Frame, damaged, is_signed, our_facts, parse_json, signed
 from zeroload.formats.unpickling import as_key
 from zeroload.formats.views import Storage, View
 from zeroload.storage.base import File, stays_inside
 
 _VERSION = 1
 _METADATA = "__metadata__"
+# Our headers start with their own checksum, and then those of the tensors.
+_OPENING, _BETWEEN = rb'"__metadata__":{"zeroload":"{\"crc32\":\"', rb"\",\"tensor_crc32\":\""
 # torch counts pairs of 4-bit floats in the last dimension, and safetensors counts single ones.
 _FLOAT4 = "float4_e2m1fn_x2"
 _DTYPES = {
@@ -49,15 +54,17 @@ def read(file: File) -> Catalog:
     length = int.from_bytes(file.read(0, 8), "little")
     if length > limits.HEADER_BYTES:
         raise damaged(file, f"its header claims {length:,} bytes, over the limit of {limits.HEADER_BYTES:,}")
+    text = file.read(8, length)
+    has_checksums = is_signed(file, text, _OPENING)
     try:
-        header = parse_json(file.read(8, length))
+        header = parse_json(text)
     except ValueError as error:
         raise damaged(file, f"its header is not valid JSON ({error})") from error
     if not isinstance(header, dict) or len(header) > limits.TENSORS:
         raise damaged(file, f"its header is not a table of tensors within the limit of {limits.TENSORS:,}")
     metadata = header.pop(_METADATA, None)
     catalog = Catalog(str(file.path))
-    extents = []
+    extents, storages = [], []
     for name, entry in header.items():
         try:
             code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
@@ -72,10 +79,13 @@ def read(file: File) -> Catalog:
         elif dtype is None or dtype == _FLOAT4:
             catalog.unreadable[name] = f"torch has no tensor of dtype {code} and shape {shape}"
             continue
-        view = catalog.tensors[name] = View(Storage(file, 8 + length + begin, end - begin), tuple(shape), dtype)
+        storages.append(Storage(file, 8 + length + begin, end - begin))
+        view = catalog.tensors[name] = View(storages[-1], tuple(shape), dtype)
         if view.nbytes != end - begin:
             raise damaged(file, f"{name!r} has {end - begin:,} bytes, and its shape needs {view.nbytes:,}")
     _check_extents(file, extents, 8 + length)
+    if has_checksums:
+        _add_checksums(file, catalog, storages, text.partition(_BETWEEN)[2][: 8 * len(storages)])
     if isinstance(metadata, dict):
         if "zeroload" in metadata:
             _add_metadata(file, catalog, metadata.pop("zeroload"))
@@ -103,23 +113,43 @@ def frame(entries: Sequence[Entry], extras: Extras) -> Frame:
         raise UnsupportedError(
             'safetensors can\'t hold a name that is not valid Unicode. Use format="torch".'
         ) from error
-    text += b" " * (-len(text) % 8)
-    if len(text) > limits.HEADER_BYTES:
+    rest = text.partition(_BETWEEN)[2]
+
+    def with_checksums(crcs: Sequence[int]) -> bytes:
+        text = signed(_OPENING, _BETWEEN + struct.pack(f">{len(crcs)}I", *crcs).hex().encode() + rest)
+        return text + b" " * (-len(text) % 8)
+
+    length = len(with_checksums([0] * len(entries)))
+    if length > limits.HEADER_BYTES:
         raise UnsupportedError(
-            f"The header would have {len(text):,} bytes, and safetensors reads at most {limits.HEADER_BYTES:,}. "
+            f"The header would have {length:,} bytes, and safetensors reads at most {limits.HEADER_BYTES:,}. "
             'Use a smaller max_shard_size, or format="torch".'
         )
-    head = len(text).to_bytes(8, "little") + text
-    return Frame(len(head) + size, [len(head) + start for start in starts], head)
+    starts = [8 + length + start for start in starts]
+    return Frame(
+        8 + length + size, starts, b"", None, lambda crcs: (0, length.to_bytes(8, "little") + with_checksums(crcs))
+    )
 
 
 def _metadata(entries: Sequence[Entry], extras: Extras) -> dict[str, str]:
     ties = {alias: entry.names[0] for entry in entries for alias in entry.names[1:]}
     extra = {name: plain.to_json(value) for name, value in extras.extra_state.items()}
-    ours = {"version": _VERSION, "ties": ties, "extra_state": extra}
+    ours = {"crc32": "", "tensor_crc32": "", "version": _VERSION, "ties": ties, "extra_state": extra}
     optional = {"module_versions": extras.versions, "training_state": extras.state_folder, **extras.identity}
     ours |= {key: value for key, value in optional.items() if value}
-    return {"format": "pt", **extras.metadata, "zeroload": json.dumps(ours, separators=(",", ":"))}
+    return {"zeroload": json.dumps(ours, separators=(",", ":")), "format": "pt", **extras.metadata}
+
+
+def _add_checksums(file: File, catalog: Catalog, storages: list[Storage], digits: bytes) -> None:
+    try:
+        crcs = struct.unpack(f">{len(storages)}I", bytes.fromhex(digits.decode()))
+    except (ValueError, struct.error):
+        raise damaged(file, "its checksums are malformed") from None
+    blocks = (Block(storage.start, storage.nbytes, crc) for storage, crc in zip(storages, crcs, strict=True))
+    checked = Checked(file, file.path, blocks)
+    for storage in storages:
+        storage.source = checked
+    catalog.checks.append(checked.check)
 
 
 def _add_metadata(file: File, catalog: Catalog, text: object) -> None:

@@ -9,17 +9,17 @@ from __future__ import annotations
 
 import functools
 import json
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
 from zeroload.core import limits
 from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
+from zeroload.core.checksums import crc32
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.training import MASTERS, Record, StateGroup, Training, with_fused_counts
 from zeroload.formats import plain, safetensors_file
-from zeroload.formats.base import read_json
+from zeroload.formats.base import read_json, signed
 from zeroload.formats.rounding import refined
 from zeroload.formats.unpickling import as_key
 from zeroload.storage.base import File, RequestError, SourceError, stays_inside
@@ -27,6 +27,7 @@ from zeroload.storage.fs import Files, exists, is_folder
 
 VERSION = 2
 RECORD_NAME = "state.json"
+_OPENING = b'"crc32": "'
 _SINCE_VERSION_2 = {"default_lr", "helpers", "sampled", "save"}
 
 
@@ -39,12 +40,12 @@ def encode(record: Record, files: Mapping[str, list[str]]) -> bytes:
     values["helpers"] = plain.to_json(record.helpers)
     values["client_states"] = {"values": [*map(json.loads, distinct)], "by_rank": [distinct[s] for s in states]}
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    return signed(_OPENING, ('",\n' + ",\n".join(lines) + "\n}\n").encode())
 
 
 def decode(file: File) -> tuple[Record, dict[str, list[str]]]:
     """The record, and each role's files."""
-    values = read_json(file)
+    values = read_json(file, opening=_OPENING)
     version = values.get("version") if isinstance(values, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise UnsupportedError(
@@ -117,28 +118,36 @@ def attach(files: Files, folder: Location, catalog: Catalog) -> None:
     recorded = Facts(writer="zeroload", save=record.save)
     require_one_save(folder.parent, [catalog, Catalog(str(folder / RECORD_NAME), facts=recorded)])
 
-    def read(role: str) -> dict[str, StoredTensor]:
-        tensors: dict[str, StoredTensor] = {}
+    @functools.cache
+    def parts(role: str) -> list[Catalog]:
+        found = []
         for name in listed.get(role, ()):
             if not exists(folder / name):
                 raise CheckpointError(
                     f"{folder / name} is missing. Copy it again, or use another tag. For the weights alone, "
                     f"use zeroload.load{f' after removing {folder}' if role == MASTERS else ''}."
                 )
-            part = safetensors_file.read(files.open(folder / name))
-            require_one_save(folder.parent, [catalog, part])
-            tensors |= part.tensors
-        return tensors
+            found.append(safetensors_file.read(files.open(folder / name)))
+            require_one_save(folder.parent, [catalog, found[-1]])
+        return found
+
+    def read(role: str) -> dict[str, StoredTensor]:
+        return {name: tensor for part in parts(role) for name, tensor in part.tensors.items()}
+
+    def check(role: str) -> None:
+        for one in (one for part in parts(role) for one in part.checks):
+            one()
 
     once = functools.cache(refined)  # Ties stay ties.
     masters = read(MASTERS)
     catalog.tensors |= {name: once(t, masters[name]) for name, t in catalog.tensors.items() if name in masters}
     catalog.facts = catalog.facts._replace(state_folder=None, resumable=True, step=record.global_steps)
+    catalog.checks += [functools.partial(check, role) for role in listed]
     catalog.training = lambda: Training(record, {role: read(role) for role in listed if role != MASTERS})
 
 
 def checksum(tensor: StoredTensor) -> int:
-    return functools.reduce(lambda crc, data: zlib.crc32(data, crc), tensor.chunks(), 0)
+    return functools.reduce(lambda crc, data: crc32(data, crc), tensor.chunks(), 0)
 
 
 def encode_row(frozen: Any) -> bytes:

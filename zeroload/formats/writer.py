@@ -1,18 +1,16 @@
 """Filling in a layout's files, on a disk or in a store, from any number of processes and in any order.
 
-Each file has one owner, who writes what is not tensors. A zip member's header holds its CRC-32, which is linear in its
-parts: shift each part's CRC by the bytes that follow it, and the XOR of all of them is the CRC of the whole.
+Each file has one owner, who writes what is not tensors. That holds each tensor's CRC-32, which the writers add up from
+their pieces as `core.checksums` does.
 """
 
 from __future__ import annotations
 
-import functools
-import struct
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from zeroload.core.checksums import crc32, shift
 from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError
 from zeroload.formats.layout import Layout
@@ -20,17 +18,13 @@ from zeroload.formats.ownership import Flaw, flaw_in
 from zeroload.storage import fs
 from zeroload.storage.drafts import UNTOUCHED
 
-# Small enough to stay in the CPU's cache between its checksum and its write.
-_CHUNK_BYTES = 1 << 20
-_CRC_POLYNOMIAL = 0xEDB88320
-
 
 class Tally(NamedTuple):
     """What some writers have written."""
 
     nbytes: int
-    crcs: int
-    """Their share of each entry's CRC-32, 32 bits for each."""
+    crcs: dict[int, int]
+    """Their share of the CRC-32 of each entry that its owner did not write alone."""
     flaws: dict[str, Flaw]
     """The weights that are not finite, worst first."""
 
@@ -70,21 +64,18 @@ class Writer:
             self._flaws.add((flaw, entry.names[0]))
         self._open(name)
         self._nbytes += len(data)
-        frame, crc = self._files[name].frame, 0
-        if not (frame.before or frame.closing):
-            return self.output.write(name, start + before, data)
-        for done in range(0, len(data), _CHUNK_BYTES):
-            chunk = data[done : done + _CHUNK_BYTES]
-            crc = zlib.crc32(chunk, crc)
-            self.output.write(name, start + before + done, chunk)
-        self._crcs[index] ^= shift_crc(crc, nbytes - before - len(data))
+        self._crcs[index] ^= shift(crc32(data), nbytes - before - len(data))
+        self.output.write(name, start + before, data)
         self._lacking[index] -= len(data)
         if not self._lacking[index] and name in self.owned:  # At once, since a store's part waits for it.
             self._frame(name, [index])
 
     def tally(self) -> Tally:
-        crcs = int.from_bytes(struct.pack(f"<{len(self._crcs)}I", *self._crcs), "little")
-        return Tally(self._nbytes, crcs, _worst_first(self._flaws))
+        places = self._layout.places
+        shared = (
+            at for at, crc in enumerate(self._crcs) if crc and (self._lacking[at] or places[at][0] not in self.owned)
+        )
+        return Tally(self._nbytes, {at: self._crcs[at] for at in shared}, _worst_first(self._flaws))
 
     def seal(self, tally: Tally) -> dict[str, Any]:
         """Given the tally of all writers, complete its own files and make all durable. Returns their receipts."""
@@ -93,8 +84,8 @@ class Writer:
                 f"{tally.nbytes:,} bytes were written for {self._layout.destination}, whose tensors have "
                 f"{self._layout.nbytes:,}. This is a bug in zeroload. {UNTOUCHED}"
             )
-        count = len(self._crcs)
-        self._crcs = list(struct.unpack(f"<{count}I", tally.crcs.to_bytes(4 * count, "little")))
+        for index, crc in tally.crcs.items():
+            self._crcs[index] = crc
         for name in sorted(self.owned):
             self._open(name)
             if self._unframed[name]:
@@ -104,8 +95,9 @@ class Writer:
     def _open(self, name: str) -> None:
         if name in self.owned and name not in self._unframed:
             file = self._files[name]
-            self._unframed[name] = set(file.entries if file.frame.before or file.frame.closing else ())
-            self.output.write(name, 0, file.frame.opening)
+            self._unframed[name] = set(file.entries)
+            if file.frame.opening:
+                self.output.write(name, 0, file.frame.opening)
             self._frame(name, [index for index in self._unframed[name] if not self._lacking[index]])
 
     def _frame(self, name: str, finished: Iterable[int]) -> None:
@@ -116,13 +108,14 @@ class Writer:
             if frame.before:
                 header = frame.before(index - entries.start, self._crcs[index])
                 self.output.write(name, frame.starts[index - entries.start] - len(header), header)
-        if frame.closing and not self._unframed[name]:
-            end = frame.closing(self._crcs[entries.start : entries.stop])
-            self.output.write(name, frame.size - len(end), end)
+        if frame.sealing and not self._unframed[name]:
+            self.output.write(name, *frame.sealing(self._crcs[entries.start : entries.stop]))
 
 
 def merged(tallies: Sequence[Tally]) -> Tally:
-    crcs = functools.reduce(int.__xor__, (tally.crcs for tally in tallies))
+    crcs: dict[int, int] = {}
+    for tally in tallies:
+        crcs |= {index: crcs.get(index, 0) ^ crc for index, crc in tally.crcs.items()}
     flaws = {(flaw, name) for tally in tallies for name, flaw in tally.flaws.items()}
     return Tally(sum(tally.nbytes for tally in tallies), crcs, _worst_first(flaws))
 
@@ -147,26 +140,3 @@ def rounds(layout: Layout, owners: Mapping[int, int], round_bytes: int | None) -
             stretches[owner][-1].append(index)
             room[owner] -= nbytes
     return [sorted(index for some in turn for index in some or ()) for turn in zip_longest(*stretches.values())]
-
-
-def shift_crc(crc: int, nbytes: int) -> int:
-    """What a part with this CRC-32 adds to the CRC of a whole in which `nbytes` follow it."""
-    return _multiply(crc, _power(8 * nbytes)) if crc and nbytes else crc
-
-
-def _multiply(left: int, right: int) -> int:
-    """The product of two polynomials modulo CRC-32's. As in a CRC, the top bit is the constant term."""
-    product = 0
-    for bit in range(31, -1, -1):
-        if left >> bit & 1:
-            product ^= right
-        right = right >> 1 ^ (_CRC_POLYNOMIAL if right & 1 else 0)
-    return product
-
-
-@functools.lru_cache(maxsize=4096)
-def _power(exponent: int) -> int:
-    """The polynomial x to this power."""
-    if exponent < 32:
-        return 1 << 31 - exponent
-    return _multiply(_power(exponent // 2), _power(exponent - exponent // 2))

@@ -21,6 +21,7 @@ from zeroload.core.errors import CheckpointError
 from zeroload.core.patching import replaced, wrapped
 from zeroload.formats import folder as folders
 from zeroload.formats import ownership
+from zeroload.formats.history import History
 from zeroload.hf.saving import count_not_finite
 from zeroload.ranks.group import RankGroup
 from zeroload.storage import drafts, fs
@@ -37,7 +38,7 @@ REFERENCE_FOLDER = "global_step_reference"
 # What the Trainer, DeepSpeed and we write of a run beside its weights.
 _OF_THE_RUN = re.compile(
     r"(trainer_state|data_position)\.json|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)"
-    r"|latest(_universal)?|global_step\d+(_universal)?|zero_to_(fp32|torch)\.py"
+    r"|latest(_universal)?|global_step\d+(_universal)?|zero_to_(fp32|torch)\.py|\.zeroload-tag"
 )
 _SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
 _CONFIGS = (folders.CONFIG_NAME, folders.ADAPTER_CONFIG_NAME, "generation_config.json")
@@ -53,6 +54,7 @@ class CheckpointDraft:
         """Whether zeroload saves the optimizer's state."""
         self.has_run = False
         """Whether zeroload has saved the whole model here."""
+        self.flaws: dict[str, ownership.Flaw] = {}
         with group.assembled():
             self._home = destination.with_name(
                 drafts.TRAINER_PREFIX + group.share("naming the draft", os.urandom(8).hex())
@@ -76,6 +78,9 @@ class CheckpointDraft:
                 f"Can't write {self.destination}: its draft was removed, as happens when another job saves to the "
                 "same place. Give each job its own output_dir."
             )
+        if group.rank == 0 and self.has_run and any((self.folder / name).exists() for name in folders.ALL_POINTS):
+            files = [str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()]
+            History(self.destination.parent, self.destination.name, None).mark(self.folder, files, self.flaws)
         if (group.rank == 0 or self._has_own_disk) and self.folder.is_dir():
             for path in [*self.folder.iterdir(), self.folder]:
                 sync(path)

@@ -20,6 +20,7 @@ from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced
 from zeroload.core.runs import Run
 from zeroload.formats.folder import ADAPTER_NAME, ALL_POINTS, STATE_PREFIX
+from zeroload.formats.ownership import Flaw
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
@@ -57,14 +58,19 @@ def adapter_folders(model: Any, folder: Path) -> list[tuple[str | None, Path]]:
     return [(first, folder), *((name, folder / name) for name in names if name != "default")]
 
 
-def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> None:
-    save_to = partial(save, model, timeout=trainer.args.ddp_timeout)
+def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> dict[str, Flaw]:
+    """Returns the tensors that are not finite."""
+    save_to, flaws = partial(save, model, timeout=trainer.args.ddp_timeout), dict[str, Flaw]()
     for adapter, place in adapter_folders(model, folder):
         with_state = resumable and place == folder
         overwrite = _may_overwrite(group_of(trainer, "save_model"), model, place)
         with schedule_in_engine(trainer) if with_state else nullcontext():
             elsewhere = _frozen_adapters(engines.unwrap(model)[0], but=adapter) if with_state else None
-            save_to(place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=_without(elsewhere))
+            report = save_to(
+                place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=_without(elsewhere)
+            )
+        flaws |= report._flaws
+    return flaws
 
 
 def _frozen_adapters(module: Any, but: str | None) -> set[str]:

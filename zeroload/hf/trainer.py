@@ -100,7 +100,7 @@ def save_model(self: Any, original: Original, output_dir: str | None = None, _in
 def _save_run(self: Any, folder: Path) -> None:
     """The whole model, with the training state if the checkpoint is to have it."""
     draft = self._zeroload_draft
-    saving.save_weights(self, self.model_wrapped, folder, resumable=draft.with_state)
+    draft.flaws = saving.save_weights(self, self.model_wrapped, folder, resumable=draft.with_state)
     draft.has_run = True
 
 

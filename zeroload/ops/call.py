@@ -11,6 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from zeroload.core.checksums import Damage
+from zeroload.core.errors import CheckpointError
 from zeroload.core.reports import LoadReport, Progress
 from zeroload.models.deepspeed.backend import move_gathered
 from zeroload.models.model import LiveModel
@@ -21,6 +23,7 @@ from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Move, Tensor
 
 METHODS = ("auto", "direct", "exchange", "gather")
+_CHANGED = "The model has been changed, and is not fit for use until it is loaded again."
 
 
 @dataclass
@@ -38,6 +41,7 @@ class Call:
     """They are issued when the call has ended, since they may be set to raise."""
     live_sources: dict[Tensor, LiveTensor] = field(default_factory=dict)
     """The sources that are simply another model's tensors."""
+    has_written: bool = False
     _released: bool = False
 
     def warn(self, report: LoadReport, *messages: str) -> None:
@@ -49,6 +53,7 @@ class Call:
 
     def move(self, moves: Sequence[Move], writing: bool = False) -> set[str]:
         """Collective. Move into the model if `writing`, else out of it. Returns the names whose cast overflowed."""
+        self.has_written |= writing
         if (writing or self._gathers) and not self._released:
             self._released = True
             self.model.before_write()
@@ -91,14 +96,23 @@ def collective(
     started = time.perf_counter()
     group = RankGroup(verb, process_group, timeout)
     bar = Progress(f"zeroload.{verb}", progress if group.rank == 0 else False)
-    with group.assembled(wait=False), closing(bar), ExitStack() as cleanup:
-        if method not in METHODS:
-            raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
-        live = describe(model, group.process_group, engine)
-        live.join(group, method=method, **options)
-        executor = Executor(group, bar, live.memories())
-        cleanup.callback(executor.synchronize)
-        call = Call(group, executor, live, method, cleanup, started)
-        yield call
+    call = None
+    try:
+        with group.assembled(wait=False), closing(bar), ExitStack() as cleanup:
+            if method not in METHODS:
+                raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
+            live = describe(model, group.process_group, engine)
+            live.join(group, method=method, **options)
+            executor = Executor(group, bar, live.memories())
+            cleanup.callback(executor.synchronize)
+            call = Call(group, executor, live, method, cleanup, started)
+            yield call
+            executor.finish_checks()
+    except CheckpointError as error:
+        if call and call.has_written:
+            error.args = (f"{error} {_CHANGED}",)
+        elif isinstance(error, Damage):
+            error.args = (f"{error} The model is unchanged.",)
+        raise
     for message in call.warnings:
         warnings.warn(message, stacklevel=4)

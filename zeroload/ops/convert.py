@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from contextlib import closing
@@ -21,18 +20,13 @@ from zeroload.formats import ownership, tags
 from zeroload.formats.destination import Destination
 from zeroload.ops import open
 from zeroload.ops.drafting import Prepared, write_and_publish
-from zeroload.ranks.group import RankGroup
 from zeroload.storage import fs
 from zeroload.storage.fs import exists
-from zeroload.transfer import reader
-from zeroload.transfer.execute import Executor
+from zeroload.transfer.execute import lone_executor
 from zeroload.transfer.tensors import Tensor
 
 if TYPE_CHECKING:
     import torch
-
-# Enough to keep a disk busy, also over a network, in little memory. A store needs more.
-_READS_FROM_A_DISK = 4
 
 
 def convert(
@@ -102,10 +96,7 @@ def convert(
         target.check(layout, carried)
         stored += [tensor for *_, tensor in state.distinct()] if state else []
         prepared = Prepared([Tensor.of(one.shape, one, Placement.on(0)) for one in stored], layout, carried, target)
-        in_flight = reader.IN_FLIGHT if catalog.files and catalog.files.is_remote else _READS_FROM_A_DISK
-        write_and_publish(
-            Executor(RankGroup("convert", None, math.inf, alone=True), bar, in_flight=in_flight), prepared
-        )
+        write_and_publish(lone_executor("convert", catalog, bar), prepared)
     report = prepared.report()
     report.reason, report.notes, report.seconds = "one process", opened.notes + report.notes, time.monotonic() - started
     report.skipped_keys += state.record.lost_client_state if state else []

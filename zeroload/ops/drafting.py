@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from zeroload.core import dtypes
@@ -18,6 +18,7 @@ from zeroload.core.reports import SaveReport
 from zeroload.core.runs import Placement, Run
 from zeroload.formats.destination import Destination
 from zeroload.formats.layout import Layout
+from zeroload.formats.ownership import Flaw
 from zeroload.formats.writer import Writer, merged, rounds
 from zeroload.ranks.group import RankGroup, name_ranks
 from zeroload.storage.drafts import Output
@@ -35,6 +36,8 @@ class Prepared:
     layout: Layout
     side_files: dict[str, bytes]
     destination: Destination
+    notes: list[str] = field(default_factory=list)
+    flaws: dict[str, Flaw] = field(default_factory=dict)
 
     def fill(self, move: Callable[[Sequence[Move]], set[str]], targets: Mapping[int, Tensor]) -> None:
         """Collective. Move the entries with these numbers. A cast that overflows is an error on every rank."""
@@ -45,8 +48,10 @@ class Prepared:
             raise dtypes.overflow_error(sorted(overflowed), dtype)
 
     def report(self) -> SaveReport:
-        layout, notes = self.layout, list(self.destination.notes)
-        return SaveReport(layout.paths, notes=notes, tensors=len(layout.weights), bytes_written=layout.nbytes)
+        layout, notes = self.layout, self.notes + self.destination.notes
+        return SaveReport(
+            layout.paths, notes=notes, tensors=len(layout.weights), bytes_written=layout.nbytes, _flaws=self.flaws
+        )
 
 
 def write_and_publish(
@@ -77,8 +82,9 @@ def write_and_publish(
 
             for indexes in rounds(layout, owner_of, writer.output.round_bytes):
                 save.fill(move or partial(executor.move, counted=True), {index: target(index) for index in indexes})
+            save.notes += executor.finish_checks()
             tally = group.rendezvous("writing", writer.tally(), merged)
-            own_receipts = writer.seal(tally)
+            own_receipts, save.flaws = writer.seal(tally), tally.flaws
         gathered = group.gather("finishing the draft", own_receipts, 0)
         if draft:
             receipts = {name: receipt for some in gathered for name, receipt in some.items()}

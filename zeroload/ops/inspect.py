@@ -1,20 +1,30 @@
-"""What a checkpoint is, and how two differ: the facts behind `zeroload inspect` and `zeroload diff`.
+"""What a checkpoint is, and what tags a run has: the facts behind `zeroload inspect`.
 
 Values are read a chunk at a time. NumPy is imported only to look at them, and torch only for float8.
 """
 
 from __future__ import annotations
 
-import json
 import math
+import time
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
-from zeroload.core.catalog import Catalog, Facts, StoredTensor
-from zeroload.core.errors import CheckpointError, shorten
-from zeroload.formats import plain, rounding
+from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
+from zeroload.core.checksums import Damage
+from zeroload.core.errors import CheckpointError, ZeroloadError, shorten
+from zeroload.core.reports import Progress
+from zeroload.core.runs import Placement, Run
+from zeroload.core.training import MOMENT, Training
+from zeroload.formats import detect, ownership, rounding, tags
+from zeroload.formats.folder import read_trainer_state
 from zeroload.formats.nested import is_extra_state
+from zeroload.storage import fs
+from zeroload.transfer.execute import lone_executor
+from zeroload.transfer.tensors import Move, Sink, Tensor
 
 
 def describe(catalog: Catalog, check: bool) -> dict[str, Any]:
@@ -22,7 +32,7 @@ def describe(catalog: Catalog, check: bool) -> dict[str, Any]:
     ties = catalog.ties()
     lost = [name for name in catalog.unreadable if not is_extra_state(name)]
     problems = {}
-    if damage := _damaged_state(catalog) + (_damage(catalog) if check else []):
+    if damage := _damage(catalog, check):
         problems["damaged"] = damage
     if hollow := catalog.hollow() or (lost if catalog.facts.writer == "DeepSpeed" else []):
         problems["hollow"] = [f"{len(hollow):,} tensors were saved without their data: {shorten(hollow)}"]
@@ -59,112 +69,98 @@ def _stated(facts: Facts) -> dict[str, Any]:
     return {"training state" if key == "state_folder" else key: value for key, value in stated.items()}
 
 
-def _damaged_state(catalog: Catalog) -> list[str]:
+def describe_tags(run: Location, check: bool, known: dict[str, Any]) -> list[dict[str, Any]]:
+    """Newest first. `known` is what `describe` has said of the run itself, which spares reading that tag again."""
+    return [_describe_tag(run, tag, check, known) for tag in tags.newest_first(run)]
+
+
+def _describe_tag(run: Location, tag: str, check: bool, known: dict[str, Any]) -> dict[str, Any]:
+    stamps = [fs.stamp(path) for path in _files_in(run / tag)]
+    times = [changed for _, changed in stamps if isinstance(changed, int)]  # An ETag tells no time.
+    row: dict[str, Any] = {
+        "tag": tag,
+        "step": read_trainer_state(run / tag).get("global_step"),
+        "bytes": sum(size for size, _ in stamps),
+        "age_seconds": max(0, round(time.time() - max(times) / 1e9)) if times else None,
+    }
     try:
-        if catalog.training and catalog.facts.resumable:
-            catalog.training()
-    except CheckpointError as error:
-        return [str(error)]
-    return []
+        with closing(detect.read(run, tag=tag)) as catalog:
+            facts = known if known.get("source") == catalog.label else describe(catalog, check)
+            state = None if facts["status"] == "damaged" else training_if_any(catalog)
+            row["step"] = row["step"] if catalog.facts.step is None else catalog.facts.step
+    except ZeroloadError as error:
+        return row | {"status": "damaged", "resumable": False, "problems": [str(error)]}
+    is_trainers = facts["status"] == "whole" and fs.is_file(run / tag / "optimizer.pt")
+    return row | {"status": facts["status"], "resumable": bool(state) or is_trainers, "problems": facts["problems"]}
 
 
-def _damage(catalog: Catalog) -> list[str]:
-    problems, not_finite = [], []
-    for check in catalog.checks:
+def _files_in(folder: Location) -> Iterator[Location]:
+    for path in (folder / name for name in fs.list_folder(folder)):
+        if fs.is_file(path):
+            yield path
+        elif fs.is_folder(path) and not fs.is_link(path):
+            yield from _files_in(path)
+
+
+def training_if_any(catalog: Catalog) -> Training[StoredTensor] | None:
+    """It raises only for a resumable save. DeepSpeed's checkpoints often lack some state, and are still of use."""
+    if catalog.training:
+        with suppress(*[ZeroloadError] * (not catalog.facts.resumable)):
+            return catalog.training()
+    return None
+
+
+def moments_by_name(state: Training[StoredTensor]) -> dict[str, StoredTensor]:
+    return {f"{name} ({key})": tensor for key, named in state.moments.items() for name, tensor in named.items()}
+
+
+def _damage(catalog: Catalog, check: bool) -> list[str]:
+    problems: list[str] = []
+    not_finite: dict[str, None] = {}
+    steps: list[Callable[[], object]] = [partial(training_if_any, catalog)]
+    steps += [partial(_read_all, catalog, not_finite), *catalog.checks] if check else []
+    for step in steps:
         try:
-            check()
+            step()
         except CheckpointError as error:
-            problems.append(str(error))
-    for tensor, names in catalog.ties().items():
-        try:
-            if not all([_is_finite(data, tensor.dtype) for data in tensor.chunks()]):  # noqa: C419 - read it all
-                not_finite.append(names[0])
-        except CheckpointError as error:
-            problems.append(str(error))
+            # The last steps look at bytes that no tensor has, and would list the others' damage again.
+            if not (problems and isinstance(error, Damage)):
+                problems.append(str(error))
     if not_finite:
         problems.append(f"{len(not_finite):,} tensors hold NaN or inf: {shorten(not_finite)}")
     return list(dict.fromkeys(problems))
 
 
-def _is_finite(data: bytearray, dtype: str) -> bool:
+def _read_all(catalog: Catalog, not_finite: dict[str, None]) -> None:
+    def look(name: str, dtype: str, _: Run, data: memoryview) -> None:
+        if not _is_finite(data, dtype):
+            not_finite[name] = None
+
+    def move(name: str, stored: StoredTensor, must_be_finite: bool = True) -> Move:
+        sink = Sink(stored.dtype, partial(look, name, stored.dtype) if must_be_finite else None)
+        source, target = (Tensor.of(stored.shape, data, Placement.on(0)) for data in (stored, sink))
+        return Move(name, source, target, source.whole)
+
+    moves = [
+        move(names[0] + " (master)" * bool(at), part)
+        for tensor, names in catalog.ties().items()
+        for at, part in enumerate(tensor.components())
+    ]
+    with suppress(CheckpointError):  # The step before has said why.
+        state = training_if_any(catalog)
+        for role, names, tensor in state.distinct() if state else ():
+            moves.append(move(f"{names[0]} ({role.removeprefix(MOMENT)})", tensor, role.startswith(MOMENT)))
+    with closing(Progress("zeroload inspect", None)) as bar:
+        bar.expect(sum(one.nbytes for one in moves))
+        executor = lone_executor("inspect", catalog, bar)
+        executor.move(moves, counted=True)
+        executor.finish_checks(math.inf)
+
+
+def _is_finite(data: memoryview, dtype: str) -> bool:
+    if not dtype.startswith(("complex", "float8")):
+        return not ownership.flaw_in(data, dtype)
     import numpy
 
     values = rounding.values_of(data, dtype)
     return values is None or bool(numpy.isfinite(values).all())
-
-
-@dataclass
-class Comparison:
-    differences: dict[str, str] = field(default_factory=dict)
-    """Each name that differs, and how."""
-    unreadable: dict[str, str] = field(default_factory=dict)
-    compared: int = 0
-    other_dtype: int = 0
-    largest: tuple[float, str] = (0.0, "")
-    """The largest difference in value, even if it is within the tolerance, and where it is."""
-
-
-def compare(a: Catalog, b: Catalog, atol: float) -> Comparison:
-    """Values count, and dtypes don't. NaN equals NaN."""
-    result = Comparison(unreadable=a.unreadable | b.unreadable)
-    left, right = _with_ties_of(b, a) | a.extra_state, _with_ties_of(a, b) | b.extra_state
-    distances: dict[tuple[StoredTensor, StoredTensor], float] = {}  # So that a tie is read once.
-    for name in left | right:
-        if name in result.unreadable:
-            continue
-        if name not in left or name not in right:
-            result.differences[name] = f"only in {'A' if name in left else 'B'}"
-            continue
-        result.compared += 1
-        pair = one, other = left[name], right[name]
-        if name in a.extra_state or name in b.extra_state:
-            if name in a.tensors or name in b.tensors or _canonical(one) != _canonical(other):
-                result.differences[name] = "extra state differs"
-        elif one.shape != other.shape:
-            result.differences[name] = f"shape {list(one.shape)} against {list(other.shape)}"
-        else:
-            if pair not in distances:
-                distances[pair] = _distance(one, other)
-            distance = distances[pair]
-            result.other_dtype += one.dtype != other.dtype
-            if distance > result.largest[0]:
-                result.largest = distance, name
-            if distance > atol:
-                result.differences[name] = f"differs by up to {distance:.6g}"
-    return result
-
-
-def _with_ties_of(other: Catalog, catalog: Catalog) -> dict[str, StoredTensor]:
-    """safetensors holds a tie under one name, so the other's ties say what else that tensor is called."""
-    tensors = dict(catalog.tensors)
-    for names in other.ties().values():
-        if held := next((catalog.tensors[name] for name in names if name in catalog.tensors), None):
-            tensors |= {name: held for name in names if name not in catalog.tensors}
-    return tensors
-
-
-def _canonical(extra_state: object) -> str:
-    def ordered(value: dict[str, Any]) -> dict[str, Any]:
-        return {"dict": sorted(value["dict"], key=json.dumps)} if "dict" in value else value
-
-    return json.dumps(json.loads(json.dumps(plain.to_json(extra_state)), object_hook=ordered))
-
-
-def _distance(a: StoredTensor, b: StoredTensor) -> float:
-    largest = 0.0
-    for one, other in zip(a.chunks(), b.chunks(), strict=True):
-        if a.dtype == b.dtype and one == other:
-            continue
-        import numpy
-
-        x, y = rounding.values_of(one, a.dtype), rounding.values_of(other, b.dtype)
-        if x is None or y is None:
-            return math.inf
-        with numpy.errstate(all="ignore"):
-            unequal = (x != y) & ((x == x) | (y == y))
-            wide = numpy.result_type(x, y, numpy.float64)
-            gaps = numpy.abs(x[unequal].astype(wide) - y[unequal].astype(wide))
-        if gaps.size:
-            # Integers past 2**53 can differ and still be one float.
-            largest = max(largest, math.inf if numpy.isnan(gaps).any() else float(gaps.max()) or 1.0)
-    return largest

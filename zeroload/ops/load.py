@@ -170,6 +170,7 @@ def load_into(
         loaded += [pair._replace(source=pair.source.outline()) if incoming.hooked else pair for pair in matched.pairs]
     if not (loaded or has_other_state or report.mismatched_keys):
         _refuse_nothing(incoming, report)
+    report.notes += call.executor.finish_checks()
     incoming.view.remember(incoming.selection)
     written = [pair.tensor for pair in loaded]
     call.model.after_write(call.group, written)

@@ -252,7 +252,9 @@ def check_batch(
             )
             checks.is_held(pair.name, pair.source, pair.run, pair.tensor)
     matched.pairs = [pair for pair in matched.pairs if pair.tensor not in call.model.borrowed]
-    for name in sorted(checks.failed()):
+    if failed := checks.failed():
+        call.executor.finish_checks()  # Damage would be the real cause.
+    for name in sorted(failed):
         matched.problems[name] = problems[name]
         report.mismatched_keys.append(name)
 

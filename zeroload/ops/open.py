@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from zeroload.core.catalog import Catalog, Facts, StoredTensor
+from zeroload.core.checksums import Ledger
 from zeroload.core.errors import shorten
 from zeroload.core.names import Rename, new_names
 from zeroload.core.training import Training
@@ -16,12 +17,15 @@ from zeroload.formats import detect, hub, nested, plain
 from zeroload.storage import fs
 from zeroload.storage.urls import Url, locate
 
+_PARTLY_CHECKED = "Some checksums cover many large tensors. Each is checked once you have read half of what it covers."
+
 
 class Checkpoint(Mapping[str, Any]):
-    """A checkpoint's state dict. Each lookup reads one tensor, into new CPU memory."""
+    """A checkpoint's state dict. Each lookup reads one tensor into new CPU memory, and checks it."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._ledger = Ledger()
 
     @property
     def unreadable(self) -> Mapping[str, str]:
@@ -39,7 +43,12 @@ class Checkpoint(Mapping[str, Any]):
             raise KeyError(f"{name}: {catalog.unreadable[name]}" if name in catalog.unreadable else name)
         from zeroload.transfer.memory import as_tensor
 
-        return plain.thaw(catalog.tensors[name] if name in catalog.tensors else catalog.extra_state[name], as_tensor)
+        stored = catalog.tensors[name] if name in catalog.tensors else catalog.extra_state[name]
+        with self._ledger.alone(name) as notes:
+            value = plain.thaw(stored, as_tensor)
+        if notes and _PARTLY_CHECKED not in catalog.notes:
+            catalog.notes.append(_PARTLY_CHECKED)
+        return value
 
     def __contains__(self, name: object) -> bool:
         return name in self._catalog.tensors or name in self._catalog.extra_state

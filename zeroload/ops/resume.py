@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,16 @@ from zeroload.models.transformers import models as hf
 from zeroload.models.unwritten import check_buffers
 from zeroload.ops.call import Call, collective
 from zeroload.ops.load import load_into
+from zeroload.ops.matching import Pair
+from zeroload.ops.recovery import Recovery
 from zeroload.ops.sources.opening import open_sources
 from zeroload.ops.sources.state import LoadOptions, OnMismatch
 from zeroload.ops.training import optimizer, rank_state
 from zeroload.ops.training.bases import StateOnBase
 from zeroload.ops.training.optimizer import USE_LOAD, Cohorts
+from zeroload.ranks.group import RankGroup
 from zeroload.transfer.memory import as_tensor
-from zeroload.transfer.tensors import Tensor
+from zeroload.transfer.tensors import Move, Tensor
 
 _log = logging.getLogger("zeroload")
 CLIENT_STATE = "client_state."
@@ -41,6 +46,7 @@ def resume(
     source: Any,
     *,
     missing_ok: bool = False,
+    fallback: bool = False,
     strict: bool = True,
     rename: Rename = None,
     include: Patterns = None,
@@ -64,6 +70,7 @@ def resume(
         source: A run's folder or one tag of it. In a list, the last has the training state, and the others fill in
             the weights that it lacks.
         missing_ok: Whether a source that doesn't exist yet means a fresh start, and is no error.
+        fallback: Whether to pass over tags that are damaged, and take the newest whole one.
         exclude: As for `load`. "client_state.KEY" leaves out a key of the saved `client_state`.
         reset_optimizer: Whether to take the weights and the progress, but start the optimizer afresh.
 
@@ -76,14 +83,19 @@ def resume(
         UnsupportedError: The run would not be the same one, as with another kind of optimizer.
     """
     options = LoadOptions(strict, rename, include, exclude, on_mismatch, reset_optimizer, adapter)
-    with collective(
-        "resume", engine, None, method, group, timeout, progress, missing_ok=missing_ok, **options.shared()
-    ) as call:
-        report = resume_into(call, source, options, tag, missing_ok)
-    if report is None:
+    shared = {"missing_ok": missing_ok, "fallback": fallback, **options.shared()}
+    started, written = time.perf_counter(), dict[str, int]()
+
+    def attempt(one: str | None) -> ResumeReport | None:
+        with collective("resume", engine, None, method, group, timeout, progress, **shared) as call:
+            return resume_into(call, source, options, one, missing_ok and one == tag, written=written)
+
+    new_group = partial(RankGroup, "resume", group, timeout)
+    recovery = Recovery(_split(source)[1], new_group)
+    if (report := (recovery.or_go_back if fallback else recovery.or_refuse)(attempt, tag)) is None:
         return None
-    report.seconds = call.seconds
-    if report.changed and call.group.rank == 0:
+    report.seconds = time.perf_counter() - started
+    if report.changed and new_group().rank == 0:
         _log.warning(
             "Resuming at step %d under this job's settings: %s", report.global_steps, list_changes(report.changed)
         )
@@ -97,8 +109,12 @@ def resume_into(
     tag: str | None = None,
     missing_ok: bool = False,
     saved_hyperparameters: bool = False,
+    written: dict[str, int] | None = None,
 ) -> ResumeReport | None:
-    """With `saved_hyperparameters`, the optimizer's come from the checkpoint and not from the running job."""
+    """With `saved_hyperparameters`, the optimizer's come from the checkpoint and not from the running job.
+
+    `written` has how many elements of each tensor failed attempts have written, and gets this one's too.
+    """
     call.model.require_own_weights("A resume")
     live = LiveTraining(call.model.deepspeed, call.group.size)
     sources = _open(call, source, tag, missing_ok)
@@ -119,7 +135,9 @@ def resume_into(
     report = ResumeReport(global_steps=record.global_steps)
     incoming = StateOnBase(call, sources, replace(options, exclude=exclude, reset_optimizer=False), training, report)
     call.warn(report, *check_buffers(call.model))
-    loaded = load_into(call, incoming, report)
+    written = {} if written is None else written
+    loaded = load_into(call, incoming, report, partial(_noting, written))
+    _require_overwritten(written, loaded, label)
     optimizer.restore(call, live, training, cohorts, [] if options.reset_optimizer else loaded, report)
     report.notes += restore_progress()
     if saved_hyperparameters:
@@ -134,6 +152,17 @@ def resume_into(
     ]
     report.skipped_keys, report.bytes_read = list(record.lost_client_state), call.executor.bytes_read
     return report
+
+
+def _noting(written: dict[str, int], pairs: list[Pair], moves: list[Move]) -> list[list[Move]]:
+    written |= {p.tensor.names[0]: max(p.run.length, written.get(p.tensor.names[0], 0)) for p in pairs}
+    return [moves]
+
+
+def _require_overwritten(written: dict[str, int], loaded: list[Pair], label: str) -> None:
+    now = {pair.tensor.names[0]: pair.run.length for pair in loaded}
+    if left := [name for name, length in written.items() if now.get(name, 0) < length]:
+        raise CheckpointError(f"{label} lacks {shorten(left)}, which a damaged tag has been loaded into.")
 
 
 def _split_exclude(exclude: Any) -> tuple[Patterns, list[str]]:
@@ -156,8 +185,14 @@ def _require_client_state(record: Record, unwanted: list[str], label: str) -> No
         )
 
 
-def _open(call: Call, source: Any, tag: str | None, missing_ok: bool) -> list[Catalog[Tensor]] | None:
+def _split(source: Any) -> tuple[list[Any], Any]:
+    """The bases, and the run."""
     *bases, last = source if isinstance(source, list | tuple) and source else [source]
+    return bases, last
+
+
+def _open(call: Call, source: Any, tag: str | None, missing_ok: bool) -> list[Catalog[Tensor]] | None:
+    bases, last = _split(source)
     if isinstance(last, str) and not last:
         raise ValueError("source is an empty string, as from a variable that is not set. The current folder is '.'.")
     if isinstance(last, str) and "://" not in last:

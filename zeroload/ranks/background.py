@@ -57,13 +57,12 @@ class BackgroundGroup(RankGroup):
         self._is_connected = False
         if group.process_group is None or group.size == 1:
             return
-        self._store = store_of(
-            group.process_group
-        )  # On rank 0 this may be the server, which lives as long as it is held.
+        # On rank 0 this may be the server, which lives as long as it is held.
+        self._store = store_of(group.process_group)
         if group.process_group not in _lines:
             # A connection of its own: a thread that waits for a key blocks all others that use the same one.
             _lines[group.process_group] = _Line(self._store.clone() if hasattr(self._store, "clone") else self._store)
-        self._line, self._name = _lines[group.process_group], group.process_group.group_name
+        self._line, self._training = _lines[group.process_group], group.process_group
         self.process_group = dist.ProcessGroup(self._line.store, self.rank, self.size)
 
     def connect(self) -> None:
@@ -99,7 +98,7 @@ class BackgroundGroup(RankGroup):
         return group
 
     def _open_mailbox(self) -> Mailbox:
-        return Mailbox(self._line.store, self._name, self.rank, self.size, self.timeout, background=True)
+        return Mailbox(self._training, self._line.store, self.timeout, background=True)
 
 
 class _Job(Future[Any]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import logging
 import pickle
 import socket
 import threading
@@ -16,13 +17,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from zeroload.core.errors import RankError, ZeroloadError, shorten
-from zeroload.ranks.rendezvous import Mailbox, store_of
+from zeroload.ranks.rendezvous import QUIET_SECONDS, Mailbox, store_of
 
 if TYPE_CHECKING:
     import torch.distributed as dist
 
 T = TypeVar("T")
 _START = "starting"
+_log = logging.getLogger("zeroload")
 
 
 class _Failure(NamedTuple):
@@ -111,9 +113,9 @@ class RankGroup:
         if self.size == 1:
             return decide([note]) if decide else None  # type: ignore[return-value]
         with self._using_store():
-            give_up = partial(self._absent, step if self._mailbox else _START)
+            absence = _Absence(self.rank, self.verb, step if self._mailbox else _START, self.timeout)
             self._mailbox = self._mailbox or self._open_mailbox()
-            verdict = self._mailbox.rendezvous((f"{self.verb}(), {step}", note), judge, give_up, payload)
+            verdict = self._mailbox.rendezvous((f"{self.verb}(), {step}", note), judge, absence, payload)
         if isinstance(verdict, _Failure):
             self._failure = verdict.error
             raise verdict.error
@@ -230,21 +232,44 @@ class RankGroup:
 
     def _open_mailbox(self) -> Mailbox:
         assert self.process_group is not None
-        return Mailbox(store_of(self.process_group), self.process_group.group_name, self.rank, self.size, self.timeout)
+        return Mailbox(self.process_group, store_of(self.process_group), self.timeout)
 
-    def _absent(self, step: str, ranks: list[int]) -> _Failure:
-        who = name_ranks(ranks) if ranks else "a rank"
-        if step == _START:
+
+class _Absence(NamedTuple):
+    rank: int
+    verb: str
+    step: str
+    timeout: float
+
+    def mention(self, ranks: list[int]) -> None:
+        what = "to call it. Every rank must" if self.step == _START else f"({self.step})"
+        _log.warning(
+            f"Rank {self.rank} has waited {QUIET_SECONDS} s in zeroload.{self.verb}() for {_who(ranks)} {what}. "
+            f"It gives up after {self.timeout:g} s."
+        )
+
+    def verdict(self, ranks: list[int], have_died: bool) -> _Failure:
+        who, verb = _who(ranks), self.verb
+        if have_died:
             message = (
-                f"{who} did not call {self.verb}() within {self.timeout:g} s. Every rank must call it: "
+                f"{who} died, or lost the network, while the others were in {verb}() ({self.step}). See the log there, "
+                "and the system's for a kill for lack of memory. The job must be started again."
+            )
+        elif self.step == _START:
+            message = (
+                f"{who} did not call {verb}() within {self.timeout:g} s. Every rank must call it: "
                 "don't put it under `if rank == 0:`. If they are only slow, raise timeout=."
             )
         else:
             message = (
-                f"{who} made no progress in {self.verb}() for {self.timeout:g} s ({step}), and may have died or "
+                f"{who} made no progress in {verb}() for {self.timeout:g} s ({self.step}), and may have "
                 "stalled on its storage. See that rank's log; if it is only slow, raise timeout=."
             )
         return _Failure(RankError(message))
+
+
+def _who(ranks: list[int]) -> str:
+    return name_ranks(ranks) if ranks else "a rank"
 
 
 def digest(value: object) -> str:

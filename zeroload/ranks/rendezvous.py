@@ -12,14 +12,18 @@ Calls are numbered in the store and not by each rank, so a call that only some r
 
 from __future__ import annotations
 
-import os
 import pickle
 import struct
+import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from zeroload.ranks.roster import PULSE_SECONDS, Roster, Vigil, peek
 
 T = TypeVar("T")
 
@@ -27,30 +31,32 @@ T = TypeVar("T")
 _PART_BYTES = 4 << 20
 # A part's rank, and the bytes left of its value. So no two parts are equal, of which FileStore would drop one.
 _FRAME = struct.Struct("<II")
-_NOTHING = b"?"
 # Polls slow down as the wait grows: they add at most a tenth to it, and leave the processor to ranks that work.
 # The floor spares the store of a large job.
 _POLL_FRACTION, _POLL_SECONDS_PER_RANK, _LONGEST_POLL_SECONDS = 0.1, 50e-6, 0.1
 _LEAVING_SECONDS = 10
+QUIET_SECONDS = 20
+"""How long a rank waits, with no progress anywhere, before it says for whom."""
 
 
 @dataclass
 class _Keys:
     """Of the meetings that this process has attended in one group."""
 
-    call: int = -1
     in_use: list[str] = field(default_factory=list)
     spent: list[str] = field(default_factory=list)
     """All ranks have come to a later meeting. The first to come to the next has time to delete them."""
 
 
-_keys: dict[str, _Keys] = defaultdict(_Keys)
+class Absence(Protocol):
+    """What to do about ranks that don't come."""
+
+    def mention(self, ranks: list[int]) -> None: ...
+
+    def verdict(self, ranks: list[int], have_died: bool) -> object: ...
 
 
-def _prefix() -> str:
-    """torchrun's store outlives a restart, and so do dead ranks' notes. Nodes may count restarts differently."""
-    one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
-    return "zeroload" + (os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if one_node else "")
+_groups: weakref.WeakKeyDictionary[Any, tuple[Roster, dict[bool, _Keys]]] = weakref.WeakKeyDictionary()
 
 
 def store_of(process_group: Any) -> Any:
@@ -59,36 +65,42 @@ def store_of(process_group: Any) -> Any:
     return _get_process_group_store(process_group)
 
 
+def _under(prefix: str, store: Any) -> Any:
+    from torch._C._distributed_c10d import PrefixStore
+
+    return PrefixStore(prefix, store)
+
+
+def _pulse(roster: Roster, store: Any, ended: threading.Event) -> None:
+    from torch.distributed import DistError
+
+    with suppress(DistError):  # The next meeting raises it.
+        while not ended.wait(PULSE_SECONDS):
+            roster.pulse(store)
+
+
 class Mailbox:
     """The meetings of one call. Calls in the `background` have their own keys, and so their own numbers."""
 
-    def __init__(
-        self, store: Any, group_name: str, rank: int, size: int, timeout: float, background: bool = False
-    ) -> None:
-        from torch._C._distributed_c10d import PrefixStore
-
-        lane = "/background" * background
-        self._store: Any = PrefixStore(_prefix() + lane, store)
-        # A call in the foreground may be waiting for this one.
-        self._listeners = [self._store, PrefixStore(_prefix(), store)] if background else [self._store]
-        self._rank, self._size, self._timeout = rank, size, timeout
-        self._call = self._store.add("calls", 0)
-        self._keys = _keys[group_name + lane]
-        if self._call <= self._keys.call:  # A new group under an old name: its keys will have the same names.
-            self._keys = _keys[group_name + lane] = _Keys()
-        self._keys.call = self._call
-        self._meetings = 0
+    def __init__(self, process_group: Any, store: Any, timeout: float, background: bool = False) -> None:
+        self._rank, self._size, self._timeout = process_group.rank(), process_group.size(), timeout
+        if process_group not in _groups:
+            _groups[process_group] = Roster(self._rank, self._size), defaultdict(_Keys)
+        self._roster, keys = _groups[process_group]
+        self._keys, self._is_background = keys[background], background
+        self._store = self._root = _under("zeroload", store)
+        self._listeners: list[Any] = []
+        self._call = self._meetings = 0
         self._all_came = False
         self._payload_key: str | None = None
+        self._stop_pulse: Callable[[], object] = lambda: None
 
     def rendezvous(
-        self,
-        note: object,
-        decide: Callable[[list[Any]], object],
-        give_up: Callable[[list[int]], object],
-        payload: object = None,
+        self, note: object, decide: Callable[[list[Any]], object], absence: Absence, payload: object = None
     ) -> Any:
-        """The verdict: `decide(notes)` if all ranks come, else `give_up(absent ranks)`. Just one rank's counts."""
+        """The verdict: `decide(notes)` if all ranks come, else that of `absence`. Just one rank's counts."""
+        if not self._listeners and not self._enter(absence):
+            return absence.verdict(self._roster.absent(self._root), False)
         key = f"{self._call}/{self._meetings}"
         self._meetings += 1
         old_payload, self._payload_key = self._payload_key, None if payload is None else f"{key}/payload{self._rank}"
@@ -99,13 +111,9 @@ class Mailbox:
         for spent in self._keys.spent if count == 1 else ():
             self._store.delete_key(spent)
         if count == self._size:
-            notes = self._frames(f"{key}/notes")
-            # A job that was killed here before a restart has counted some ranks twice.
-            absent = [rank for rank in range(self._size) if rank not in notes]
-            posted = self._post(key, not absent, give_up(absent) if absent else decide(self._unpickled(notes)))
-        elif not (posted := self._wait(lambda: self._peek(f"{key}/verdict"), self._timeout)):
-            came = self._frames(f"{key}/notes")
-            posted = self._post(key, False, give_up([rank for rank in range(self._size) if rank not in came]))
+            posted = self._post(key, True, decide(self._unpickled(self._frames(f"{key}/notes"))))
+        else:
+            posted = self._wait_for_verdict(key, absence)
         (author, length), data = _FRAME.unpack_from(posted), posted[_FRAME.size :]
         rest = [f"{key}/rest{author}"] if len(data) < length else []
         self._all_came, verdict = pickle.loads(data + self._frames(*rest)[author] if rest else data)
@@ -114,6 +122,48 @@ class Mailbox:
         if old_payload and self._all_came:
             self._store.delete_key(old_payload)
         return verdict
+
+    def _enter(self, absence: Absence) -> bool:
+        """Find this call's keys. Only a process's first call has to wait for that."""
+        roster, root = self._roster, self._root
+
+        def mention() -> None:
+            if self._is_first_to_mention(f"{roster.epoch}/assembling"):
+                absence.mention(roster.absent(root))
+
+        if not self._wait(lambda: roster.assemble(root), self._timeout, mention):
+            return False
+        foreground = _under(str(roster.epoch), root)
+        self._store = _under("background", foreground) if self._is_background else foreground
+        # A call in the foreground may be waiting for this one.
+        self._listeners = [self._store, foreground] if self._is_background else [foreground]
+        self._call = self._store.add("calls", 0)
+        if roster.has_other_hosts:
+            ended = threading.Event()
+            self._stop_pulse = weakref.finalize(self, ended.set)
+            threading.Thread(target=_pulse, args=(roster, root, ended), name="zeroload-pulse", daemon=True).start()
+        return True
+
+    def _wait_for_verdict(self, key: str, absence: Absence) -> bytes:
+        vigil, dead = Vigil(self._roster, self._root, self._meetings > 1), list[int]()
+
+        def absent() -> list[int]:
+            came = self._frames(f"{key}/notes")
+            return [rank for rank in range(self._size) if rank not in came]
+
+        def mention() -> None:
+            if self._is_first_to_mention(key):
+                absence.mention(absent())
+
+        def is_hopeless() -> bool:
+            dead.extend(vigil.dead())
+            return bool(dead)
+
+        posted = self._wait(lambda: peek(self._store, f"{key}/verdict"), self._timeout, mention, is_hopeless)
+        return posted or self._post(key, False, absence.verdict(dead or absent(), bool(dead)))
+
+    def _is_first_to_mention(self, key: str) -> bool:
+        return bool(self._store.add(f"{key}/mentioned", 1) == 1)
 
     def withdraw(self, verdict: object) -> None:
         """Stay away from the next meeting, and settle its verdict at once."""
@@ -138,6 +188,7 @@ class Mailbox:
 
     def leave(self) -> None:
         """Rank 0 may host the store, so it stays until the others have read the last verdict."""
+        self._stop_pulse()
         if self._all_came:
             key = f"{self._call}/{self._meetings - 1}/left"
             self._keys.in_use.append(key)
@@ -152,12 +203,13 @@ class Mailbox:
         self._append_bytes(f"{key}/rest{self._rank}", data[_PART_BYTES:])
         return self._store.compare_set(f"{key}/verdict", "", _FRAME.pack(self._rank, len(data)) + data[:_PART_BYTES])
 
-    def _peek(self, key: str) -> bytes:
-        """Empty if it is absent. Unlike `get`, this never blocks, and takes one request."""
-        value = self._store.compare_set(key, _NOTHING, _NOTHING)
-        return b"" if value == _NOTHING else value
-
-    def _wait(self, look: Callable[[], T], patience: float) -> T:
+    def _wait(
+        self,
+        look: Callable[[], T],
+        patience: float,
+        mention: Callable[[], None] | None = None,
+        is_hopeless: Callable[[], bool] = lambda: False,
+    ) -> T:
         """What `look` gives, once that is true, or once no rank has made progress for so many seconds."""
         started = heartbeat = looked = time.monotonic()
         beats = None
@@ -167,8 +219,11 @@ class Mailbox:
                 looked, seen, beats = now, beats, self._store.add("beats", 0)
                 if seen is not None and beats != seen:
                     heartbeat = now
-                elif now - heartbeat > patience:
+                if is_hopeless() or now - heartbeat > patience:
                     break
+                if mention and now - heartbeat > QUIET_SECONDS:
+                    mention()
+                    mention = None
             pause = max((now - started) * _POLL_FRACTION, self._size * _POLL_SECONDS_PER_RANK)
             time.sleep(min(pause, _LONGEST_POLL_SECONDS))
         return found
@@ -181,7 +236,7 @@ class Mailbox:
             self._store.append(key, _FRAME.pack(self._rank, len(data) - start) + data[start : start + _PART_BYTES])
 
     def _frames(self, key: str) -> dict[int, bytearray]:
-        data, at = memoryview(self._peek(key)), 0
+        data, at = memoryview(peek(self._store, key)), 0
         by_rank: dict[int, bytearray] = {}
         while at < len(data):
             rank, left = _FRAME.unpack_from(data, at)

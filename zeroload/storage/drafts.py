@@ -6,20 +6,15 @@ can change nothing more, and fails. A draft's name says whose it is, and it keep
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import functools
 import os
 import re
-import socket
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Generic
 
-import psutil
-
+from zeroload.core import processes
 from zeroload.core.catalog import Location
 from zeroload.core.errors import CheckpointError
 from zeroload.storage.base import FileSystem, L, RequestError, is_absence
@@ -44,7 +39,7 @@ def prefix(file_name: str | None = None) -> str:
 
 
 def new_name(file_name: str | None = None) -> str:
-    return f"{prefix(file_name)}{os.urandom(8).hex()}-{_host()}-{os.getpid()}"
+    return f"{prefix(file_name)}{os.urandom(8).hex()}-{processes.host()}-{os.getpid()}"
 
 
 def is_draft(name: str) -> bool:
@@ -56,23 +51,11 @@ def is_abandoned(name: str, silent_seconds: float) -> bool:
     owner = _NAME.fullmatch(name)
     if not owner or (silent_seconds > _SILENT_SECONDS and name not in in_use):
         return True
-    if owner["host"] != _host():
+    if owner["host"] != processes.host():
         return False
     if int(owner["pid"]) == os.getpid():
         return name not in in_use
-    try:
-        return bool(psutil.Process(int(owner["pid"])).status() == psutil.STATUS_ZOMBIE)
-    except psutil.Error as error:
-        return isinstance(error, psutil.NoSuchProcess)
-
-
-@functools.cache
-def _host() -> str:
-    """The same for just those processes that see each other's ids."""
-    facts = [socket.gethostname()]
-    with contextlib.suppress(OSError):
-        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return f"{zlib.crc32(repr(facts).encode()):08x}"
+    return processes.is_gone(int(owner["pid"]))
 
 
 class Output(ABC):

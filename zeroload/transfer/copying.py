@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from zeroload.core import dtypes
 from zeroload.core.catalog import StoredTensor
+from zeroload.core.checksums import Ledger
 from zeroload.core.reports import Progress
 from zeroload.core.runs import Run
 from zeroload.ranks.group import RankGroup
@@ -39,7 +40,8 @@ class Copier:
     def __init__(self, group: RankGroup, progress: Progress, in_flight: int) -> None:
         self._heartbeat, self._progress = group.heartbeat, progress
         self.pool = Pool()
-        self.reader = Reader(self.pool, self._advance, group.size, in_flight)
+        self.ledger = Ledger(partial(group.rendezvous, "checking checksums"), group.rank)
+        self.reader = Reader(self.pool, self.ledger, self._advance, group.size, in_flight)
         self.bytes_read = 0
         self.overflowed: set[str] = set()
         """The names in which a cast has taken a finite value out of range. It is complete after `pool.drain`."""
@@ -49,7 +51,7 @@ class Copier:
 
         `once` says that no other process wants the same bytes.
         """
-        _, source, target, run, shift, weight = task
+        name, source, target, run, shift, weight = task
         if not (isinstance(source, StoredTensor) and source.reads_ahead):
             return self.reader.after(partial(self.copy, task))
         itemsize = dtypes.ITEMSIZE[source.dtype]
@@ -59,15 +61,15 @@ class Copier:
         if buffer and (memory := buffer.host_bytes(_shifted(run, shift), source.dtype)) is not None:
             for chunk in run.chunks(READ_BYTES // itemsize):
                 into, memory = memory[: chunk.length * itemsize], memory[chunk.length * itemsize :]
-                self.reader.read_into(source, chunk, into, once, chunk.length * weight)
+                self.reader.read_into(name, source, chunk, into, once, chunk.length * weight)
             return
         for chunk in run.chunks(_chunk_length(task)):
             if buffer and (piece := buffer.direct_piece(_shifted(chunk, shift), source.dtype)):
                 values = piece.read(_shifted(chunk, shift))
-                self.reader.read_into(source, chunk, device.host_bytes(values), once)
+                self.reader.read_into(name, source, chunk, device.host_bytes(values), once)
                 self.reader.after(partial(self._put, task, chunk, values))
             else:
-                self.reader.read(source, chunk, once, partial(self._put_from_slot, task, chunk))
+                self.reader.read(name, source, chunk, once, partial(self._put_from_slot, task, chunk))
 
     def copy(self, task: Task) -> None:
         """Copy now."""
@@ -75,7 +77,8 @@ class Copier:
         for chunk in task.run.chunks(_chunk_length(task)):
             if isinstance(source, StoredTensor):
                 nbytes, slot = chunk.length * dtypes.ITEMSIZE[source.dtype], self.pool.lend()
-                source.read(chunk.offset, slot.bytes[:nbytes])
+                with self.ledger.reading(task.name):
+                    source.read(chunk.offset, slot.bytes[:nbytes])
                 self._put_from_slot(task, chunk, slot, 0)
                 self.pool.give_back(slot)
                 self.bytes_read += nbytes

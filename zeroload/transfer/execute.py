@@ -7,10 +7,13 @@ buckets. Only reads have threads, and they run ahead of all this, across tensors
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from zeroload.core import dtypes
+from zeroload.core.catalog import Catalog
+from zeroload.core.checksums import SPARE_BYTES
 from zeroload.core.reports import Progress
 from zeroload.core.runs import Placement, Run
 from zeroload.ranks.group import RankGroup
@@ -25,6 +28,9 @@ if TYPE_CHECKING:
 
     from zeroload.transfer.exchange import Exchange
 
+# Enough to keep a disk busy, also over a network, in little memory. A store needs more.
+_READS_FROM_A_DISK = 4
+
 
 class Executor:
     def __init__(
@@ -37,6 +43,8 @@ class Executor:
         self.group, self.progress, self.everyone = group, progress, Placement(group.ranks)
         self.has_exchanged = False
         """Whether a counted move has sent anything between ranks."""
+        self.has_checksums = False
+        """Whether a source has any. It must be set on all ranks alike, before that source is read."""
         self._copier = Copier(group, progress, in_flight)
         self.watch(model_tensors)
         self._model_devices = list(self._copier.pool.devices)
@@ -64,11 +72,18 @@ class Executor:
     def move(self, moves: Sequence[Move], counted: bool = False) -> set[str]:
         """Collective. Complete this rank's part of every target. Only `counted` moves show as progress.
 
-        Returns, alike on all ranks, the names in which a cast has taken a finite value out of range.
+        It raises `Damage` for a block that it has read whole. Returns, alike on all ranks, the names in which a cast
+        has taken a finite value out of range.
         """
         overflowed = self.execute(*plan(moves, self.group.rank, self.group.size), counted)
+        if self.has_checksums:
+            self._copier.ledger.settle()
         casts = {(move.source.dtype, move.target.dtype) for move in moves}
         return self.group.union("checking casts", overflowed) if any(dtypes.may_overflow(*c) for c in casts) else set()
+
+    def finish_checks(self, spare_bytes: float = SPARE_BYTES) -> list[str]:
+        """Collective. Check the blocks that the moves have read only in part. Returns notes for the report."""
+        return self._copier.ledger.finish(spare_bytes, self.group.heartbeat)
 
     def whole(self, name: str, source: Tensor, where: torch.device | str = "cpu") -> torch.Tensor:
         """Collective. A new copy of the whole tensor, on every rank."""
@@ -81,7 +96,9 @@ class Executor:
         for source in sources:
             first = source.regions[0] if len(source.regions) == 1 else None
             if first and isinstance(first.data, Derived) and first.data.inputs and first.run == source.whole:
-                wholes.append(self._derive(first.data).view(-1)[: source.whole.length].view(source.shape).to(where))
+                wholes.append(
+                    self._derive(name, first.data).view(-1)[: source.whole.length].view(source.shape).to(where)
+                )
             else:
                 wholes.append(torch.empty(source.shape, dtype=dtypes.to_torch(source.dtype), device=where))
                 moves.append(Move(name, source, Tensor.in_memory(wholes[-1], self.everyone), source.whole))
@@ -95,10 +112,10 @@ class Executor:
             match step:
                 case Round():
                     overflowed |= self._run(step, slots, counted)
-                case Derive(slot):
+                case Derive(slot, name):
                     derived = described[slot]
                     assert isinstance(derived, Derived)
-                    slots[slot] = self._buffer_of(self._derive(derived))
+                    slots[slot] = self._buffer_of(self._derive(name, derived))
                 case Allocate(slot, dtype, placement, run, views):
                     memory = self.new_buffer(run.length * dtypes.ITEMSIZE[dtype])
                     block = Buffer([Piece(placement, run, memory.view(dtypes.to_torch(dtype)))])
@@ -133,11 +150,11 @@ class Executor:
         overflowed, copier.overflowed = copier.overflowed, set()
         return overflowed
 
-    def _derive(self, derived: Derived) -> torch.Tensor:
+    def _derive(self, name: str, derived: Derived) -> torch.Tensor:
         import torch
 
         with torch.no_grad():
-            inputs = self._wholes("an input", derived.inputs, derived.where)
+            inputs = self._wholes(name, derived.inputs, derived.where)
             return derived.compute(*inputs).to(dtypes.to_torch(derived.dtype)).contiguous()
 
     def _buffer_of(self, values: torch.Tensor) -> Buffer:
@@ -148,3 +165,11 @@ class Executor:
         from zeroload.transfer.exchange import Exchange
 
         return Exchange(self.group, self._copier, self._model_devices)
+
+
+def lone_executor(verb: str, source: Catalog, progress: Progress) -> Executor:
+    """For one process that reads a checkpoint, whatever process group it is in."""
+    in_flight = reader.IN_FLIGHT if source.files and source.files.is_remote else _READS_FROM_A_DISK
+    executor = Executor(RankGroup(verb, None, math.inf, alone=True), progress, in_flight=in_flight)
+    executor.has_checksums = bool(source.checks)
+    return executor

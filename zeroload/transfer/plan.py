@@ -64,9 +64,10 @@ class Round(NamedTuple):
 
 
 class Derive(NamedTuple):
-    """Every rank computes what the slot describes."""
+    """Every rank computes what the slot describes, for the tensor of this name."""
 
     slot: int
+    name: str
 
 
 class Allocate(NamedTuple):
@@ -96,8 +97,9 @@ def plan(moves: Iterable[Move], rank: int, world: int) -> tuple[Schedule, dict[i
     planner = _Planner(rank, range(world))
     for derived, parts in itertools.groupby((part for move in moves for part in _by_derived(move)), lambda p: p[0]):
         made = [planner.slot(derived)] if derived else []
-        planner.schedule += map(Derive, made)
-        for in_columns, alike in itertools.groupby((move for _, move in parts), attrgetter("has_columns")):
+        own = [move for _, move in parts]
+        planner.schedule += [Derive(slot, own[0].name) for slot in made]
+        for in_columns, alike in itertools.groupby(own, attrgetter("has_columns")):
             (planner.through_blocks if in_columns else planner.directly)(list(alike))
         planner.schedule += [Free(made)] if made else []
     return planner.schedule, {slot: data for data, slot in planner.slots.items()}

@@ -26,6 +26,7 @@ from typing import NamedTuple
 
 from zeroload.core import dtypes
 from zeroload.core.catalog import Readable, StoredTensor
+from zeroload.core.checksums import Checked, Ledger
 from zeroload.core.runs import Run, aligned
 from zeroload.storage import positioned
 from zeroload.transfer import pool as pools
@@ -47,6 +48,7 @@ class _Read(NamedTuple):
     position: int
     into: memoryview
     once: bool
+    name: str
 
 
 @dataclass
@@ -72,9 +74,11 @@ class _Elements(NamedTuple):
 
 
 class Reader:
-    def __init__(self, pool: Pool, advance: Callable[[float], None], ranks: int, in_flight: int) -> None:
+    def __init__(
+        self, pool: Pool, ledger: Ledger, advance: Callable[[float], None], ranks: int, in_flight: int
+    ) -> None:
         """`advance` is told of progress. From other threads it is told only 0, to show that reads go on."""
-        self._pool, self._advance, self._in_flight = pool, advance, in_flight
+        self._pool, self._ledger, self._advance, self._in_flight = pool, ledger, advance, in_flight
         self._uses_threads = _has_spare_cores(ranks)
         self._open = _Job()
         self._started: deque[_Job] = deque()
@@ -100,19 +104,21 @@ class Reader:
         """Whether every action so far has run."""
         return not (self._started or self._open.actions)
 
-    def read_into(self, stored: StoredTensor, run: Run, into: memoryview, once: bool, progress: float = 0) -> None:
+    def read_into(
+        self, name: str, stored: StoredTensor, run: Run, into: memoryview, once: bool, progress: float = 0
+    ) -> None:
         """Fill `into` at any time from now on. `once` says that no other process wants these bytes."""
         job, reads, position = self._job_for(stored, run, len(into))
-        reads.append(_Read(position, into, once))
+        reads.append(_Read(position, into, once, name))
         job.progress += progress
 
-    def read(self, stored: StoredTensor, run: Run, once: bool, then: Callable[[Slot, int], None]) -> None:
+    def read(self, name: str, stored: StoredTensor, run: Run, once: bool, then: Callable[[Slot, int], None]) -> None:
         """Read at most a chunk, and tell `then` where it starts. Its slot is reused once `then`'s copies are done."""
         nbytes = run.length * dtypes.ITEMSIZE[stored.dtype]
         job, reads, position = self._job_for(stored, run, nbytes)
         job.slot = job.slot or self._slot(_SLOTS_FOR_A_STORE if job.remote else _SLOTS_FOR_A_DISK)
         start = job.nbytes - aligned(nbytes)
-        reads.append(_Read(position, job.slot.bytes[start : start + nbytes], once))
+        reads.append(_Read(position, job.slot.bytes[start : start + nbytes], once, name))
         self.after(partial(then, job.slot, start))
 
     def after(self, action: Callable[[], object]) -> None:
@@ -182,7 +188,7 @@ class Reader:
                 waits = None if self._uses_threads else _waits()
                 positioned.intent.once = in_thread and neighbours[0].once
                 try:
-                    _read_together(file, neighbours)
+                    _read_together(file, neighbours, self._ledger)
                 finally:
                     positioned.intent.once = False
                 if waits is not None and _waits() > waits:  # Not counting the heartbeat, which waits for the store.
@@ -204,14 +210,21 @@ def _neighbours(reads: list[_Read]) -> Iterator[list[_Read]]:
     yield together
 
 
-def _read_together(file: Readable, reads: list[_Read]) -> None:
+def _read_together(file: Readable, reads: list[_Read], ledger: Ledger) -> None:
     start = reads[0].position
-    if len(reads) == 1:
-        return file.read_into(start, reads[0].into)
-    joined = memoryview(bytearray(max(position + len(into) for position, into, _ in reads) - start))
-    file.read_into(start, joined)
-    for position, into, _ in reads:
+    if len(reads) == 1 or isinstance(file, _Elements):
+        for position, into, _, name in reads:
+            with ledger.reading(name):
+                file.read_into(position, into)
+        return
+    joined = memoryview(bytearray(max(read.position + len(read.into) for read in reads) - start))
+    # What lies between them may be damaged, and left out for that reason.
+    (file.source if isinstance(file, Checked) else file).read_into(start, joined)
+    for position, into, _, name in reads:
         into[:] = joined[position - start : position - start + len(into)]
+        if isinstance(file, Checked):
+            with ledger.reading(name):
+                file.note(position, into)
 
 
 def _has_spare_cores(ranks: int) -> bool:

@@ -185,8 +185,8 @@ class ZeroCheckpoint:
         return nested.flatten(str(model.file.path), state, torch_file.as_stored)
 
     def _check(self) -> None:
-        for saved in self._parsed.values():
-            saved.check()
+        for check in [check for saved in self._parsed.values() for check in saved.checks]:
+            check()
 
 
 def read(opened: Files, folder: Location, names: set[str], key: str | None) -> Catalog:

@@ -15,6 +15,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zeroload.core import limits
+from zeroload.core.catalog import Readable
+from zeroload.core.checksums import Block, Checked, crc32
 from zeroload.core.errors import CheckpointError
 from zeroload.formats.base import Frame, damaged
 from zeroload.formats.views import Storage
@@ -34,6 +36,7 @@ _ALIGNMENT = 64
 # Beyond the name: the zip64 field, and the padding with its own heading.
 _MOST_EXTRA_BYTES = 28 + 4 + _ALIGNMENT
 _HAS_DESCRIPTOR = 8
+_NO_CRC = 0  # What torch writes when it is told to skip checksums.
 _ZIP64 = 45  # The version of the zip format that has 64-bit sizes.
 _ELSEWHERE = 0xFFFFFFFF  # In a 32-bit field: "see the zip64 field".
 _DATE = 0x21  # 1 January 1980, so that equal weights give equal files.
@@ -92,23 +95,20 @@ class Archive:
             )
         data = bytearray(storage.nbytes)
         storage.source.read_into(storage.start, memoryview(data))
-        self.compare(self.members[name], zlib.crc32(data))
+        if self.members[name].CRC not in (crc32(data), _NO_CRC):
+            raise self.damaged(f"the checksum of its member {name!r} doesn't match")
         return bytes(data)
 
-    def check(self) -> None:
-        """Read every member, for its checksum."""
-        buffer = memoryview(bytearray(_CHUNK_BYTES))
-        for name, member in self.members.items():
-            storage, crc = self.locate(name), 0
-            for done in range(0, storage.nbytes, _CHUNK_BYTES):
-                chunk = buffer[: storage.nbytes - done]
-                storage.source.read_into(storage.start + done, chunk)
-                crc = zlib.crc32(chunk, crc)
-            self.compare(member, crc)
-
-    def compare(self, member: zipfile.ZipInfo, crc: int) -> None:
-        if member.CRC not in (crc, 0):  # torch can be told to skip checksums, and then writes 0.
-            raise self.damaged(f"the checksum of its member {member.filename!r} doesn't match")
+    def with_checksums(self, storages: Mapping[str, Storage]) -> dict[Readable, Checked]:
+        """Have these members, as `locate` gave them, checked as they are read. Returns what replaced each source."""
+        blocks: dict[Readable, list[Block]] = {}
+        for name, storage in storages.items():
+            if (crc := self.members[name].CRC) != _NO_CRC:
+                blocks.setdefault(storage.source, []).append(Block(storage.start, storage.nbytes, crc))
+        checked = {source: Checked(source, self.file.path, some) for source, some in blocks.items()}
+        for storage in storages.values():
+            storage.source = checked.get(storage.source, storage.source)
+        return checked
 
     def damaged(self, cause: str) -> CheckpointError:
         return damaged(self.file, cause)
@@ -138,7 +138,6 @@ class _Inflater(NamedTuple):
     member: zipfile.ZipInfo
     produced: int
     consumed: int
-    crc: int
     decompressor: Any
 
 
@@ -154,8 +153,8 @@ class _Deflated:
     def read_into(self, position: int, into: memoryview) -> None:
         archive, member = self._archive, self._member
         earlier = [state for state in archive.states.copy() if state.member is member and state.produced <= position]
-        beginning = _Inflater(member, 0, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS))
-        _, produced, consumed, crc, decompressor = max(earlier, key=lambda state: state.produced, default=beginning)
+        beginning = _Inflater(member, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS))
+        _, produced, consumed, decompressor = max(earlier, key=lambda state: state.produced, default=beginning)
         decompressor = decompressor.copy()  # Saved states never change, so threads can share them.
         stop, saved = position + len(into), produced
         while produced < stop:
@@ -173,11 +172,8 @@ class _Deflated:
             if produced >= position:
                 into[produced - position : produced - position + len(chunk)] = chunk
             produced += len(chunk)
-            crc = zlib.crc32(chunk, crc)
-            if produced == member.file_size:
-                archive.compare(member, crc)
-            elif produced == stop or produced - saved >= _STATE_EVERY_BYTES:
-                archive.states.append(_Inflater(member, produced, consumed, crc, decompressor.copy()))
+            if produced < member.file_size and (produced == stop or produced - saved >= _STATE_EVERY_BYTES):
+                archive.states.append(_Inflater(member, produced, consumed, decompressor.copy()))
                 saved = produced
 
 
@@ -221,18 +217,18 @@ def frame(known: Mapping[str, bytes], sizes: Mapping[str, int]) -> Frame:
         members.append(_Member(path, end, start + -start % _ALIGNMENT, nbytes))
         end = members[-1].start + nbytes
     directory_bytes = sum(_CENTRAL.size + len(member.name) + _CENTRAL_EXTRA.size for member in members)
-    known_crcs, filled = list(map(zlib.crc32, known.values())), members[len(known) :]
+    known_crcs, filled = list(map(crc32, known.values())), members[len(known) :]
 
-    def closing(crcs: Sequence[int]) -> bytes:
+    def sealing(crcs: Sequence[int]) -> tuple[int, bytes]:
         directory = map(_central_header, members, [*known_crcs, *crcs])
-        return b"".join(directory) + _end(len(members), end, directory_bytes)
+        return end, b"".join(directory) + _end(len(members), end, directory_bytes)
 
     return Frame(
         end + directory_bytes + _END.size,
         [member.start for member in filled],
         b"".join(map(bytes.__add__, map(_local_header, members, known_crcs), known.values())),
         lambda index, crc: _local_header(filled[index], crc),
-        closing,
+        sealing,
     )
 
 

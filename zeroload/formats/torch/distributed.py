@@ -83,21 +83,21 @@ class _Chunk(StoredTensor):
         self.window = window
 
     @functools.cached_property
-    def parsed(self) -> StoredTensor:
-        tensor = self.window.parse().tree
+    def parsed(self) -> torch_file.TorchFile:
+        tensor = (saved := self.window.parse()).tree
         if not isinstance(tensor, StoredTensor) or (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
             raise CheckpointError(
                 f"{self.window.path} doesn't hold the chunk of {self._name} that {METADATA_NAME} describes. "
                 "They may be from different saves: copy both again."
             )
-        return tensor
+        return saved
 
     def read(self, offset: int, into: memoryview) -> None:
-        self.parsed.read(offset, into)
+        self.parsed.tree.read(offset, into)
 
     def check(self) -> None:
-        self.parsed  # noqa: B018
-        archive.Archive(self.window).check()
+        for check in self.parsed.checks:
+            check()
 
 
 def _parse(index: File) -> Any:

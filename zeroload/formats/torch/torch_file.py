@@ -14,12 +14,13 @@ import json
 import math
 import pickle
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from zeroload.core import limits
-from zeroload.core.catalog import BytesTensor, Catalog, Facts, StoredTensor
+from zeroload.core.catalog import BytesTensor, Catalog, Facts, Readable, StoredTensor
+from zeroload.core.checksums import Checked
 from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.formats import nested
@@ -75,7 +76,12 @@ class TorchFile:
     tree: Any
     """What was saved. Its tensors are `StoredTensor`s, one object for each distinct view."""
     facts: Facts
-    check: Callable[[], None] = lambda: None
+    checked: Mapping[Readable, Checked] = field(default_factory=dict)
+    """What reads `file`, or a compressed member of it, with its checksums."""
+
+    @property
+    def checks(self) -> list[Callable[[], None]]:
+        return [one.check for one in self.checked.values()]
 
     def catalog(self, key: str | None = None) -> Catalog:
         catalog = nested.catalog_of(str(self.file.path), self.tree, key, as_stored)
@@ -85,7 +91,7 @@ class TorchFile:
                 "rebuild that. Save its state_dict() instead."
             )
         catalog.facts = self.facts
-        catalog.checks.append(self.check)
+        catalog.checks += self.checks
         return catalog
 
 
@@ -109,7 +115,7 @@ def parse(file: File) -> TorchFile:
 
 def _read_all(file: File) -> tuple[Catalog, tuple[str, ...]]:
     saved = parse(file)
-    catalog = replace(nested.flatten(str(file.path), saved.tree, as_stored), facts=saved.facts)
+    catalog = replace(nested.flatten(str(file.path), saved.tree, as_stored), facts=saved.facts, checks=saved.checks)
     names = set(catalog.names)
     if not isinstance(saved.tree, dict) or not saved.tree:
         return catalog, () if names or type(saved.tree) is dict else ("an object other than weights",)
@@ -271,8 +277,8 @@ def _parse_zip(file: File) -> TorchFile:
         facts = our_facts(None)
         with contextlib.suppress(ValueError):
             facts = our_facts(parse_json(zipped.read(root + OUR_MARK, _MARK_BYTES)))
-    facts = facts._replace(format="torch")
-    return TorchFile(file, tree, facts, lambda: archive.Archive(file).check())  # Keeping its directory costs memory.
+    checked = zipped.with_checksums({f"{root}data/{key}": typed.storage for key, typed in rebuilder.storages.items()})
+    return TorchFile(file, tree, facts._replace(format="torch"), checked)
 
 
 def _parse_legacy(file: File) -> TorchFile:

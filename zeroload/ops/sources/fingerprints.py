@@ -1,7 +1,8 @@
 """Whether the ranks that opened a source have the same weights.
 
-All compare what the headers say. Ranks that opened the very same files need no more. Of copies, and of mappings, every
-value goes into a checksum: the ranks that share a copy each read a part of it, a chunk at a time.
+All compare what the headers say. Ranks that opened the very same files need no more. Nor do copies that state the
+same checksums, since reads check those. Otherwise every value goes into a checksum here: the ranks that share a copy
+each read a part of it, a chunk at a time.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import torch
 
 from zeroload.core import dtypes
 from zeroload.core.catalog import Catalog, StoredTensor
+from zeroload.core.checksums import Checked
 from zeroload.core.errors import RankError, shorten
 from zeroload.core.runs import Run
 from zeroload.core.training import Training
@@ -34,16 +36,23 @@ def require_alike(
     """Collective. Raise `RankError` unless all ranks that have `catalog` have the same."""
     if group.size == 1:
         return
-    note = None
+    note, stated = None, {}
     if catalog:
-        identity = digest((catalog.files.versions(), _samples(catalog))) if catalog.files else f"rank {group.rank}"
-        note = identity, digest(_headers(catalog, training))
+        stated = {stored: _stated_checksums(stored) for _, stored in _named(catalog, training)}
+        picked = (
+            _samples([stored for stored in catalog.tensors.values() if not stated[stored]]) if catalog.files else ()
+        )
+        checksums = digest([*stated.values()])
+        identity = digest((catalog.files.versions(), checksums, picked)) if catalog.files else f"rank {group.rank}"
+        note = identity, digest(_headers(catalog, training)), checksums
 
-    def compare(notes: list[tuple[str, str] | None]) -> list[list[int]]:
+    def compare(notes: list[tuple[str, str, str] | None]) -> tuple[list[list[int]], bool]:
         _require_one(ranks_by_value(note and note[1] for note in notes), step)
-        return [ranks for identity, ranks in ranks_by_value(note and note[0] for note in notes).items() if identity]
+        copies = [ranks for identity, ranks in ranks_by_value(note and note[0] for note in notes).items() if identity]
+        return copies, len({note[2] for note in notes if note}) == 1
 
-    copies = group.rendezvous(f"comparing {step}", note, compare)
+    # The same values can have other checksums, or none, as in a copy that another tool wrote.
+    copies, state_the_same = group.rendezvous(f"comparing {step}", note, compare)
     if len(copies) == 1:
         return
     part = 0
@@ -51,7 +60,7 @@ def require_alike(
         if catalog.files:  # Then two versions of one file, opened before and after a save, never pass as copies.
             catalog.files.require_current()
         sharing = next(ranks for ranks in copies if group.rank in ranks)
-        tensors = dict.fromkeys(stored for _, stored in _named(catalog, training))
+        tensors = [stored for stored, checksums in stated.items() if not (state_the_same and checksums)]
         part = _checksum(group, tensors, sharing.index(group.rank), len(sharing))
 
     def compare_copies(parts: list[int]) -> None:
@@ -88,9 +97,22 @@ def _headers(catalog: Catalog, training: Training[StoredTensor] | None) -> objec
     return tensors, list(catalog.extra_state), list(catalog.unreadable), progress
 
 
-def _samples(catalog: Catalog) -> list[bytearray]:
+def _stated_checksums(stored: StoredTensor) -> str | None:
+    """A digest of the blocks that hold it, and of its place in them. None unless they all have checksums."""
+    places = []
+    for part in stored.components():
+        if not part.numel or (extents := part.extents(Run(0, part.numel))) is None:
+            return None
+        for file, position, nbytes in (extent for extent in extents if extent.nbytes):
+            if not (isinstance(file, Checked) and (block := file.block_at(position))):
+                return None
+            places.append((part.dtype, block.crc, block.nbytes, position - block.start, nbytes))
+    return digest(places)
+
+
+def _samples(tensors: list[StoredTensor]) -> list[bytearray]:
     """They tell apart the dicts of one file, such as a model's weights and their average."""
-    tensors = [stored for stored in catalog.tensors.values() if stored.numel]
+    tensors = [stored for stored in tensors if stored.numel]
     picked = tensors[:: -max(1, len(tensors) // _SAMPLED_TENSORS)]
     return [stored.bytes_of(0, min(stored.numel, _SAMPLED_ELEMENTS)) for stored in picked]
 

@@ -55,12 +55,14 @@ class Outcome(NamedTuple):
     advice: str | None
     is_one: bool
     """Whether all that have contents have the same files, so that nothing is left to compare."""
+    has_checksums: bool
 
 
 class _Note(NamedTuple):
     kind: str
     origin: int
     advice: str | None
+    has_checksums: bool
     has_parcel: bool
     view: Hashable
     """Only when ranks are to be grouped by it."""
@@ -83,7 +85,9 @@ def survey(
                 payload = _packed(own, view) if group.size > 1 and turn < 3 else None
         origin = group.rank if own.parsed_by is None else own.parsed_by
         grouped_by = (host_id(), view) if own.kind == UNREAD and turn == 1 else None
-        note = _Note(own.kind, origin, own.advice, payload is not None, grouped_by)
+        note = _Note(
+            own.kind, origin, own.advice, bool(own.catalog and own.catalog.checks), payload is not None, grouped_by
+        )
         outcome, parcels, groups = group.rendezvous(f"opening {step}", note, _judge, payload)
         if UNREAD not in outcome.ranks:
             break
@@ -94,7 +98,8 @@ def survey(
 def _judge(notes: list[_Note]) -> tuple[Outcome, set[int], list[list[int]]]:
     origins = {note.origin for note in notes if note.kind == CONTENTS}
     advice = next((note.advice for note in notes if note.advice), None)
-    outcome = Outcome(ranks_by_value(note.kind for note in notes), advice, len(origins) == 1)
+    has_checksums = any(note.has_checksums for note in notes)
+    outcome = Outcome(ranks_by_value(note.kind for note in notes), advice, len(origins) == 1, has_checksums)
     groups = [ranks for view, ranks in ranks_by_value(note.view for note in notes).items() if view]
     return outcome, {rank for rank, note in enumerate(notes) if note.has_parcel}, groups
 

@@ -75,6 +75,7 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
     mine, path = _look(call, source, wanted)
     mine, outcome = headers.survey(group, step, mine, path, wanted, functools.partial(_read, call, path, wanted))
     found, note, catalog, training, problem = outcome.ranks, mine.kind, mine.catalog, mine.training, mine.problem
+    call.executor.has_checksums |= outcome.has_checksums
     if catalog and path:
         call.cleanup.callback(catalog.close)
 
@@ -137,7 +138,7 @@ def _is_bare(path: Location | None) -> bool:
 
 
 def _open_scattered(call: Call, tag: ScatteredTag, wanted: _Wanted) -> Catalog[Tensor]:
-    own = None
+    own, call.executor.has_checksums = None, True
     if call.group.rank == tag.describer:
         catalog = tag.read(wanted.key)
         if call.method == "direct":

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zeroload.core import dtypes
-from zeroload.core.catalog import Catalog, Concatenated, Extent, Location, StoredTensor
+from zeroload.core.catalog import Catalog, Concatenated, Extent, Location, Readable, StoredTensor
+from zeroload.core.checksums import Checked
 from zeroload.core.errors import RankError, UnsupportedError, shorten
 from zeroload.core.runs import Placement, Ranks, Run, as_ranks
 from zeroload.formats import tags
@@ -48,7 +49,7 @@ class _Located(Concatenated):
 
     def __init__(self, stored: StoredTensor, extents: list[_Shares]) -> None:
         super().__init__(stored.shape, stored.dtype)
-        self.own: Mapping[int, File] = {}
+        self.own: Mapping[int, Readable] = {}
         self._extents = extents
 
     def by_file(self) -> Iterator[tuple[Placement, Run, int]]:
@@ -85,9 +86,11 @@ class ScatteredTag:
             for index, (name, owner) in enumerate(owners.items())
             if owner == group.rank
         }
-        parsed = {}
-        for index, file in self._own.items() if group.rank != self.describer else ():
-            parsed[index] = file.size, file.reads_of_parsing()
+        parsed: dict[int, tuple[int, dict[tuple[int, int], bytes]]] = {}
+        self._checked: dict[int, Readable] = {}
+        for index, file in self._own.items():
+            self._checked[index], reads = file.parse()
+            parsed |= {index: (file.size, reads)} if group.rank != self.describer else {}
             group.heartbeat()
         self._parsed = {i: one for some in group.gather("parsing", parsed, self.describer) for i, one in some.items()}
         self._answering = True
@@ -144,7 +147,7 @@ class ScatteredTag:
             return Tensor.of(stored.shape, pair(stored.dtype, refine, inputs), Placement(self._group.ranks))
         if not isinstance(stored, _Located):
             return Tensor.of(stored.shape, self._kept.get(stored, stored), Placement.on(self.describer))
-        stored.own, regions = self._own, []
+        stored.own, regions = self._checked, []
         for files, run, _ in stored.by_file():
             if files.share and (rule := self._owned_evenly(files.ranks)):
                 regions.append(Region(stored, Placement(rule[0], files.share * rule[1], files.start), run))
@@ -188,6 +191,7 @@ class ScatteredTag:
 def _as_shares(extents: list[Extent]) -> list[_Shares]:
     found: list[_Shares] = []
     for file, position, nbytes in (extent for extent in extents if extent.nbytes):
+        file = file.source if isinstance(file, Checked) else file
         assert isinstance(file, _Proxy)
         last = found[-1] if found else None
         is_full = last and last.nbytes == len(last.files) * last.share_bytes
@@ -254,16 +258,17 @@ def _refused(folder: Path, layout: str) -> UnsupportedError:
 class _Recording(DiskFile):
     _reads: dict[tuple[int, int], bytes] | None = None
 
-    def reads_of_parsing(self) -> dict[tuple[int, int], bytes]:
+    def parse(self) -> tuple[Readable, dict[tuple[int, int], bytes]]:
+        """The file with its checksums, and the bytes that parsing it reads."""
         reads = self._reads = {}
         try:
             # The optimizer's step counts are tensors, and are compared between the files.
-            wrapper = states.lookup(states.parse(self).tree, "optimizer_state_dict")
+            wrapper = states.lookup((saved := states.parse(self)).tree, "optimizer_state_dict")
             for inner in ("optimizer_state_dict", "base_optimizer_state"):
                 states.scalar(states.lookup(wrapper, inner, "state", 0, "step"))
         finally:
             self._reads = None
-        return reads
+        return saved.checked.get(self, self), reads
 
     def read_into(self, position: int, into: memoryview) -> None:
         super().read_into(position, into)

@@ -136,6 +136,7 @@ class StateOnBase(SourceState):
         call.executor.move(moves)
         found = [name for name, pair in pairs.items() if not _same_but_rounded(*pair)] if call.group.rank == 0 else None
         if others := call.group.share("comparing the frozen weights", found):
+            call.executor.finish_checks()  # Damage would be the real cause.
             self._report.mismatched_keys += others
             raise MismatchError(
                 f"{self.sources[-1].label} was trained on other frozen weights than this model would have: "

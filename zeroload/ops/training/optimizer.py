@@ -136,7 +136,9 @@ def restore(
         for name, key, tensor, pieces in restored.of_all_ranks()
     ]
     call.executor.progress.expect(sum(move.nbytes for move in moves))
-    refuse_overflow(call.move(moves, writing=True), report)
+    overflowed = call.move(moves, writing=True)
+    report.notes += [note for note in call.executor.finish_checks() if note not in report.notes]
+    refuse_overflow(overflowed, report)
     call.model.deepspeed.relink_state()
     fresh = {
         name for names in call.model.of_all_ranks(call.group, "what starts fresh", sorted(fresh)) for name in names
