@@ -11,6 +11,7 @@ nav:
       - docs/saving.md
       - docs/resuming.md
       - docs/history.md
+      - docs/damage.md
       - docs/second-model.md
       - docs/inference-engines.md
       - docs/sharded-checkpoints.md

@@ -23,6 +23,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from safetensors import safe_open
 from safetensors.torch import load_file
+from torch.utils import serialization
 
 # A Llama's hidden size, intermediate size and layers, or one tensor's rows and columns.
 MODELS = {"500M model": (1280, 3456, 21), "5B model": (3840, 10240, 27), "4 GB tensor": (50_000, 40_000)}
@@ -98,7 +99,8 @@ class Bench:
             if path.suffix == ".safetensors":
                 _write_noise(path, {key: value.shape for key, value in module.state_dict().items()}, dtype)
             else:
-                torch.save({key: value.clone() for key, value in load_file(self.checkpoint()).items()}, path)
+                with serialization.config.patch("save.compute_crc32", False):  # No peer checks them.
+                    torch.save({key: value.clone() for key, value in load_file(self.checkpoint()).items()}, path)
             os.sync()
         return path
 

@@ -16,6 +16,7 @@ from tests.support import transformers_models as hf
 from tests.support.folders import Killed
 from tests.support.frameworks import accelerate_on_cpu, arguments, samples
 from tests.support.hosts import spread
+from zeroload import cli
 
 
 class StopAt(transformers.TrainerCallback):
@@ -75,6 +76,17 @@ def test_a_run_stopped_on_three_ranks_ends_on_two_with_its_best_model(on_ranks, 
     assert not torch.equal(best.lm_head.weight, last.lm_head.weight)
     state = json.loads((folder / "run" / "checkpoint-4" / "trainer_state.json").read_text())
     assert state["best_model_checkpoint"] == str(folder / "run" / "checkpoint-4")
+
+
+def test_the_output_folder_is_a_run_that_can_be_listed_and_pruned(on_ranks, folder, capsys):
+    on_ranks(2, train, folder=folder, max_steps=4, save_steps=1, best=2)
+    assert cli.main(["inspect", str(folder / "run"), "--json", "--check"]) == 0
+    tags = json.loads(capsys.readouterr().out)["tags"]
+    assert [(one["step"], one["status"], one["resumable"]) for one in tags] == [
+        (n, "whole", True) for n in (4, 3, 2, 1)
+    ]
+    assert cli.main(["prune", str(folder / "run"), "--keep", "1"]) == 0
+    assert checkpoints(folder / "run") == ["checkpoint-2", "checkpoint-4"]
 
 
 LORA = peft.LoraConfig(r=3, target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)

@@ -1,5 +1,6 @@
 """Agreement between real ranks: whatever one of them does, all raise the same error and the next call works."""
 
+import logging
 import os
 import pickle
 import signal
@@ -18,6 +19,8 @@ from tests.support.engines import all_raise, from_all_ranks, written
 from tests.support.models import untied, weights
 from tests.support.pool import Pool
 from zeroload import RankError, ZeroloadError
+from zeroload.core import processes
+from zeroload.ranks import rendezvous, roster
 from zeroload.ranks.group import RankGroup, name_ranks
 
 
@@ -199,14 +202,14 @@ def _die_in(verb, method, victim, folder):
     elif dist.get_rank() == victim:
         os.preadv = os.pwrite = die
     with pytest.raises(RankError) as caught:
-        getattr(zeroload, verb)(engine, path, method=method, timeout=1)
+        getattr(zeroload, verb)(engine, path, method=method)
     engines._engines.clear()  # Destroying an engine is collective.
     return str(caught.value)
 
 
 @pytest.mark.parametrize(
     ("verb", "method", "victim", "text"),
-    [("load", "exchange", 1, "rank 1 made no progress"), ("save", "direct", 0, "has died")],
+    [("load", "exchange", 1, "rank 1 died"), ("save", "direct", 1, "rank 1 died"), ("save", "direct", 0, "died")],
 )
 def test_a_rank_that_dies_ends_the_others_with_an_error(verb, method, victim, text, tmp_path):
     pool = Pool(2)
@@ -218,6 +221,52 @@ def test_a_rank_that_dies_ends_the_others_with_an_error(verb, method, victim, te
     ((succeeded, message),) = outcomes
     assert succeeded and text in message, message
     engines.assert_same(load_file(tmp_path / "w.safetensors"), weights())
+
+
+def _lose_a_host():
+    processes.host = lambda: f"host{dist.get_rank()}"
+    roster.SILENT_SECONDS = 2 * roster.PULSE_SECONDS
+    group = RankGroup("test", dist.new_group(), 600)
+    with pytest.raises(RankError) as caught, group.assembled():
+        if group.rank == 1:
+            time.sleep(2 * roster.SILENT_SECONDS)  # Slow is not dead.
+        group.rendezvous("waiting")
+        if group.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        group.rendezvous("working")
+    return str(caught.value)
+
+
+def test_a_host_that_goes_silent_is_noticed_long_before_the_timeout():
+    pool = Pool(2)
+    try:
+        (succeeded, message), _ = pool.run(_lose_a_host, {})
+    finally:
+        pool.close()
+    assert succeeded and "rank 1 died, or lost the network, while the others were in test() (working)" in message
+
+
+@pytest.mark.ranks(3, hardware="cpu")
+def test_one_rank_says_for_whom_it_waits(monkeypatch):
+    monkeypatch.setattr(rendezvous, "QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(logging.getLogger("zeroload"), "warning", (said := []).append)
+    dist.barrier()
+    time.sleep(1 * (dist.get_rank() == 2))
+    roll_call(timeout=4, verb="save")
+    (message,) = (one for some in from_all_ranks(said) for one in some)
+    assert "in zeroload.save() for rank 2 to call it" in message
+
+
+@pytest.mark.ranks(3, hardware="cpu")
+def test_new_processes_pass_over_what_the_dead_ones_left_in_the_store():
+    roll_call()
+    if dist.get_rank() == 0:  # It is killed while it waits, and so are the others.
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))
+            RankGroup("load", None, 60).rendezvous("starting")
+    dist.barrier()
+    rendezvous._groups.clear()
+    roll_call()
 
 
 def test_ranks_are_named_in_spans():

@@ -11,7 +11,7 @@ from safetensors.torch import load, load_file, save
 
 import zeroload
 from tests.formats import runs
-from tests.support import engines, hardware, stores
+from tests.support import damage, engines, hardware, stores
 from tests.support.models import Net, untied, weights
 from zeroload import CheckpointError, UnsupportedError
 from zeroload.ranks.background import BackgroundGroup
@@ -69,6 +69,21 @@ def test_load_verify_and_save_through_failures(on_ranks, bucket, tmp_path, size,
     trained = [name for name in weights() if name.startswith(("embed", "body"))]
     engines.assert_same({name: found[name] for name in trained}, {name: weights()[name] for name in trained})
     assert not bucket.unfinished()
+
+
+def load_damaged(url, endpoint, monkeypatch):
+    stores.use(endpoint, monkeypatch)
+    engine = engines.engine("3-bf16")
+    for method in ("direct", "exchange"):
+        with engines.all_raise(CheckpointError, f"{url} is damaged.*body.2.weight"):
+            zeroload.load(engine, url, method=method)
+
+
+@pytest.mark.cpu_only
+def test_a_damaged_object_is_found(on_ranks, bucket, tmp_path):
+    zeroload.convert(untied(weights()), path := tmp_path / "w.safetensors")
+    damage.flip(path, "body.2.weight")
+    on_ranks(2, load_damaged, url=bucket.put(path.name, path.read_bytes()), endpoint=bucket.proxy.endpoint)
 
 
 def train_and_save(url, endpoint, monkeypatch):
