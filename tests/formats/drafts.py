@@ -21,7 +21,7 @@ def drafted(destination, state, writers=1, max_shard_size="5GB", unwritten_bytes
         for other in some[1:]:
             other.owned = set()
         yield some
-        tally = writer.merged([*(one.tally() for one in some), writer.Tally(unwritten_bytes, 0, {})])
+        tally = writer.merged([*(one.tally() for one in some), writer.Tally(unwritten_bytes, {}, {})])
         receipts = {name: receipt for one in some for name, receipt in one.seal(tally).items()}
         target.publish(draft, planned, {}, tally.flaws, receipts)
 

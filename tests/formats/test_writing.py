@@ -84,7 +84,8 @@ def test_safetensors_stores_a_tie_once_under_its_first_name(tmp_path):
     with safe_open(tmp_path / "w.safetensors", "pt") as file:
         metadata = file.metadata()
     assert metadata.pop("format") == "pt"
-    assert json.loads(metadata.pop("zeroload")) == {"version": 1, "ties": {"alias": "torch.float32"}, "extra_state": {}}
+    ours = {key: value for key, value in json.loads(metadata.pop("zeroload")).items() if "crc32" not in key}
+    assert ours == {"version": 1, "ties": {"alias": "torch.float32"}, "extra_state": {}}
     assert not metadata
 
 

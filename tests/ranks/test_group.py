@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import time
 
 import pytest
@@ -154,8 +155,8 @@ def _requests():
     real, counts = c10d.PrefixStore, [0, 0]
 
     class Counting:
-        def __init__(self, *arguments):
-            self.store = real(*arguments)
+        def __init__(self, prefix, store):
+            self.store = real(prefix, store.store if isinstance(store, Counting) else store)
 
         def __getattr__(self, name):
             def request(key, *values):
@@ -165,6 +166,7 @@ def _requests():
 
             return request
 
+    roll_call()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(c10d, "PrefixStore", Counting)
         group = RankGroup("test", None, 60)
@@ -261,8 +263,8 @@ def test_one_rank_says_for_whom_it_waits(monkeypatch):
 def test_new_processes_pass_over_what_the_dead_ones_left_in_the_store():
     roll_call()
     if dist.get_rank() == 0:  # It is killed while it waits, and so are the others.
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(time, "sleep", sys.exit)
             RankGroup("load", None, 60).rendezvous("starting")
     dist.barrier()
     rendezvous._groups.clear()

@@ -38,9 +38,9 @@ def before_reading(monkeypatch, action):
     """Call `action(nbytes)` before each read of stored tensors' bytes."""
     real = reader._read_together
 
-    def read(file, reads):
+    def read(file, reads, ledger):
         action(sum(len(one.into) for one in reads))
-        real(file, reads)
+        real(file, reads, ledger)
 
     monkeypatch.setattr(reader, "_read_together", read)
 

@@ -242,7 +242,7 @@ class _Absence(NamedTuple):
     timeout: float
 
     def mention(self, ranks: list[int]) -> None:
-        what = "to call it. Every rank must" if self.step == _START else f"({self.step})"
+        what = "to call it, as every rank must" if self.step == _START else f"({self.step})"
         _log.warning(
             f"Rank {self.rank} has waited {QUIET_SECONDS} s in zeroload.{self.verb}() for {_who(ranks)} {what}. "
             f"It gives up after {self.timeout:g} s."
