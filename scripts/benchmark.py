@@ -28,7 +28,7 @@ def main():
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of: {', '.join(sections)}")
     parser.add_argument("--folder", type=Path, help="where to write, on the disk to measure (needs 30 GB)")
     parser.add_argument("--repeats", type=int, default=3, help="the table gives the median of these")
-    parser.add_argument("--only", default="", metavar="TEXT", help="only the tables of `load` whose title has this")
+    parser.add_argument("--only", default="", metavar="TEXT", help="in load and checksums, the tables with this title")
     parser.add_argument("--tiny", action="store_true", help="a model of 1 MB in place of 1 GB")
     parser.add_argument("--gpu", action="store_true", help="keep the model on the GPUs, and use NCCL")
     output = parser.add_mutually_exclusive_group()

@@ -14,6 +14,7 @@ import zeroload
 import zeroload.cli
 from bench import limits
 from bench.harness import Seconds, check_partitions, clear_partitions, evict, warm
+from zeroload.formats import safetensors_file, writer
 
 ON_GPU = True
 # The differences are small beside the machine's noise.
@@ -31,28 +32,30 @@ def _tables(bench, stock):
     zeroload.load(model, stock, progress=False)
     zeroload.save(model, checked, progress=False)
     race = partial(bench.race, repeats=_MORE_REPEATS * bench.repeats, nbytes=stock.stat().st_size)
-    files = {"without checksums": stock, "with checksums": checked}
+
+    def both(work):
+        def without():  # No option turns them off.
+            with (
+                mock.patch.object(writer, "crc32", lambda data: 0),
+                mock.patch.object(safetensors_file, "is_signed", lambda *_: False),
+            ):
+                return work()
+
+        return {"without checksums": without, "with checksums": work}
 
     def loads(cache):
-        contenders = {name: partial(zeroload.load, model, path, progress=False) for name, path in files.items()}
+        contenders = both(partial(zeroload.load, model, checked, progress=False))
         return race(
-            contenders,
-            lambda name: (clear_partitions(model), cache(files[name])),
-            lambda _: check_partitions(model, stock),
+            contenders, lambda _: (clear_partitions(model), cache(checked)), lambda _: check_partitions(model, stock)
         )
 
     def saves(save):
-        def without():  # No option turns them off.
-            with mock.patch("zeroload.formats.writer.crc32", lambda data: 0):
-                return save()
-
         def prepare(_):
             if dist.get_rank() == 0:
                 shutil.rmtree(out, ignore_errors=True)
                 os.sync()
 
-        contenders = {"without checksums": without, "with checksums": save}
-        return race(contenders, prepare, lambda _: check_partitions(model, out / stock.name))
+        return race(both(save), prepare, lambda _: check_partitions(model, out / stock.name))
 
     def blocking():
         started = time.perf_counter()
@@ -62,12 +65,12 @@ def _tables(bench, stock):
         return Seconds(took)
 
     tables = {
-        "Load, warm cache": loads(warm),
-        "Load, cold cache": loads(evict),
-        "Save, synced": saves(partial(zeroload.save, model, out, progress=False)),
-        "Time that save_async blocks": saves(blocking),
+        "Load, warm cache": partial(loads, warm),
+        "Load, cold cache": partial(loads, evict),
+        "Save, synced": partial(saves, partial(zeroload.save, model, out, progress=False)),
+        "Time that save_async blocks": partial(saves, blocking),
     }
-    return [(f"{title}, {bench.where}", rows) for title, rows in tables.items()]
+    return [(f"{title}, {bench.where}", table()) for title, table in tables.items() if bench.only in title]
 
 
 def _inspect(bench, path):

@@ -25,8 +25,8 @@ from zeroload.core.reports import format_bytes
 
 __all__ = ["Block", "Checked", "Damage", "Ledger", "crc32", "shift"]
 
-# Small enough to be in the CPU's cache still, when the read returns.
-_CHUNK_BYTES = 512 << 10
+# It is still in the CPU's last cache when the read returns. Smaller ones are checked no faster, and slow a disk down.
+_CHUNK_BYTES = 8 << 20
 # To complete a block, a call reads as much again as it needed of it. On top of that it spends this, a second or less.
 SPARE_BYTES = 256 << 20
 # A strided read has more pieces than are worth sending. Past so many, and one for so many bytes, it is read again.
@@ -197,7 +197,7 @@ class Ledger:
 
     def read_through(self, file: Checked, start: int, stop: int, heartbeat: Callable[[], None] = lambda: None) -> None:
         """Read these bytes just for their checksum."""
-        buffer = memoryview(bytearray(min(stop - start, 16 * _CHUNK_BYTES)))
+        buffer = memoryview(bytearray(min(stop - start, _CHUNK_BYTES)))
         with self.reading(""):
             for position in range(start, stop, len(buffer)):
                 file.read_into(position, buffer[: stop - position])
