@@ -74,7 +74,7 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Lightning's own state. The weights move later, after the module's `on_load_checkpoint`."""
-        self._is_ours = is_supported(self.deepspeed_engine, "ckpt_path", training=self._is_fitting)
+        self._is_ours = is_supported(self.deepspeed_engine, "ckpt_path", self._is_fitting, from_deepspeed=True)
         if not self._is_ours:
             return super().load_checkpoint(checkpoint_path, weights_only)
         weights_only = self._weights_only if weights_only is None else weights_only

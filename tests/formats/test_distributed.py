@@ -102,11 +102,42 @@ def test_one_of_its_files_is_not_taken_for_the_whole(folder, name):
         read(folder / name)
 
 
-def test_a_model_inside_the_state_of_an_application_is_pointed_out(tmp_path):
+def test_a_model_inside_the_state_of_an_application_is_found(tmp_path):
     dcp.save({"app": {"model": weights(), "optim": {"state": torch.ones(1)}}}, checkpoint_id=tmp_path, no_dist=True)
-    with pytest.raises(zeroload.MismatchError, match=r"key='app\.model' picks it"):
-        zeroload.load(Net(), tmp_path)
+    assert_same(loaded(tmp_path), weights())
     assert_same(loaded(tmp_path, key="app.model"), weights())
+
+
+def save_in_another_form(folder, form):
+    mesh, state = init_device_mesh("cpu", (3,)), tensors_of_whole()
+    state |= {name: distribute_tensor(state[name], mesh, [how], src_data_rank=None) for name, how in PLACEMENTS.items()}
+    if form == "verl":
+        torch.save(state, folder / f"model_world_size_3_rank_{mesh.get_rank()}.pt")
+    elif form == "huggingface":
+        dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
+    elif form == "safetensors":
+        format = dcp.filesystem.SerializationFormat.SAFETENSORS
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, serialization_format=format))
+    else:
+        dcp.save(state, checkpoint_id=folder, use_collectives=False)
+
+
+def tensors_of_whole():
+    return {name: value.contiguous() for name, value in whole().items() if torch.is_tensor(value) and value.numel()}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("form", "of_rank_1"),
+    [("verl", "*rank_1.pt"), ("huggingface", "shard-00002*"), ("safetensors", "__1_*"), ("no collectives", "__1*")],
+)
+def test_the_other_forms_and_a_rank_whose_files_are_lost(form, of_rank_1, on_ranks, tmp_path):
+    on_ranks(3, save_in_another_form, folder=tmp_path, form=form)
+    assert_same(loaded(tmp_path), tensors_of_whole())
+    for path in tmp_path.glob(of_rank_1):
+        path.unlink()
+    with pytest.raises(CheckpointError, match=r"lacks|gaps"):
+        read(tmp_path)
 
 
 def test_compressed_chunks_are_refused(copy):

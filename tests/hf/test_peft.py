@@ -4,6 +4,7 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
@@ -201,3 +202,17 @@ def test_what_is_refused(tmp_path):
     zeroload.save(engine, tmp_path)
     with engines.all_raise(zeroload.CheckpointError, "would still apply .*adapter_config"):
         zeroload.save(engine, tmp_path, merge_lora=True)
+
+
+@pytest.mark.ranks(3, hardware="cpu")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_lora_on_fused_experts_merges(transposed, tmp_path):
+    config = lora(target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], target_modules=["q_proj"])
+    base = hf.tiny("mixtral")
+    if transposed:
+        sizes = {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8}
+        base = hf.randomized(transformers.GptOssForCausalLM(transformers.GptOssConfig(**hf.DECODER | sizes)))
+    truth = hf.randomized(get_peft_model(base, config))
+    zeroload.save(engines.initialize(copy.deepcopy(truth), "3-fp32"), tmp_path, merge_lora=True)
+    merged = hf.plain(AutoModelForCausalLM, tmp_path)
+    torch.testing.assert_close(merged.state_dict(), truth.merge_and_unload().state_dict())

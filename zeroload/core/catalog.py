@@ -206,7 +206,8 @@ class Catalog(Generic[T]):
     """Other tools' entries in a safetensors header."""
     config_dirs: list[Location] = field(default_factory=list)
     """The folders whose config and tokenizer files belong to these weights. Later ones win."""
-
+    quantization: dict[str, Any] | None = None
+    """The scheme that its config states, as long as its weights are codes and scales."""
     adapter_configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By the adapter's name, if the source is a live PEFT model."""
 

@@ -48,6 +48,8 @@ def to_torch(dtype: str) -> torch.dtype:
 
 # Types whose values mean nothing without the scales that may lie beside them.
 QUANTIZED = FLOAT8 | {"int8", "uint8", "float4_e2m1fn_x2"}
+CODES = QUANTIZED | {"int32"}
+"""With the words that smaller integers are packed into."""
 _SCALE_AFTER = re.compile(r"(.+?)(?:_quantizer)?[._]_?(?:scales?(?:_inv|_2)?|absmax)")
 _SCALE_BEFORE = re.compile(r"(.*\.)?scale_(\w+)")
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 MASTERS, RANDOM, MOMENT = "masters", "random", "optimizer."
-BY_RANK, SAMPLES = "by_rank", "samples"
+BY_RANK, SAMPLES, VERBATIM = "by_rank", "samples", "verbatim"
 AGES_KEY = "zeroload_ages"
 """In an optimizer's state dict: the name, first element and scalars of what steps apart from its flat tensor."""
 ADAM = "Adam"
@@ -97,7 +97,8 @@ class Training(Generic[T]):
         """Parameters without a new name are dropped."""
         cohorts = [c._replace(names=[names[name] for name in c.names if name in names]) for c in self.record.cohorts]
         sampled = rekeyed(self.record.sampled, names)
-        tensors = {role: rekeyed(named, names) for role, named in self.tensors.items() if role not in (MASTERS, RANDOM)}
+        by_name = self.tensors.keys() - {MASTERS, RANDOM, VERBATIM}
+        tensors = {role: rekeyed(self.tensors[role], names) for role in by_name}
         record = replace(self.record, cohorts=[c for c in cohorts if c.names], sampled=sampled)
         return Training(record, self.tensors | tensors)
 
@@ -122,6 +123,15 @@ def with_fused_counts(cohorts: list[StateGroup]) -> list[StateGroup]:
     for cohort in cohorts:
         most[cohort.group] = max(most.get(cohort.group, 0), cohort.scalars.get("step", 0))
     return [c._replace(scalars={"step": most[c.group]}) if c.scalars == {"step": 0} else c for c in cohorts]
+
+
+def scheduler_steps(state: object) -> int | None:
+    """How often a scheduler has stepped, if its state says."""
+    if not isinstance(state, dict):
+        return None
+    if type(steps := state.get("last_batch_iteration")) is int:
+        return max(0, steps + 1)
+    return max(0, steps) if type(steps := state.get("last_epoch")) is int else None
 
 
 def simple_values(values: object, ignored: Iterable[str] = ()) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from zeroload.formats import ownership, rounding, table, tags, training
 from zeroload.formats.deepspeed import checkpoint as zero
 from zeroload.formats.deepspeed import states as zero_files
 from zeroload.formats.folder import SHARD
+from zeroload.formats.quantized import schemes
 from zeroload.formats.rounding import Refined, refined
 from zeroload.formats.torch import distributed, torch_file
 from zeroload.storage import fs
@@ -50,6 +51,7 @@ def read(path: Location, *, key: str | None = None, tag: str | None = None, resu
             catalog = _read_folder(files, path, key, resuming=resuming)
         else:
             catalog = _read_file(files, path, key)
+        catalog.quantization = schemes.stated(catalog)
     except BaseException:
         files.close()
         raise

@@ -34,6 +34,7 @@ TAG_MARKER = ".zeroload-tag"
 _SHARDS = (rf"{re.escape(one.stem)}-\d{{5,}}-of-\d{{5,}}{re.escape(one.suffixes[0])}" for one in FORMATS.values())
 SHARD = re.compile(f"(interim-[0-9a-f]+-)?({'|'.join(_SHARDS)})")
 _STATE = re.compile(STATE_PREFIX + "[0-9a-f]{12}(/.*)?")
+QUANTIZATION_KEY = "quantization_config"
 DTYPE_KEYS = ("dtype", "torch_dtype")  # The second, before transformers 4.56.
 # What goes along with a model's weights, as glob patterns.
 SIDE_FILES = (
@@ -128,7 +129,7 @@ def with_dtype(config: Any, dtype: str | None) -> Any:
     """The config with every dtype that it and its sub-configs state changed to `dtype`, or with None, left out."""
     if not isinstance(config, dict):
         return config
-    result = {key: value if key == "quantization_config" else with_dtype(value, dtype) for key, value in config.items()}
+    result = {key: value if key == QUANTIZATION_KEY else with_dtype(value, dtype) for key, value in config.items()}
     for key in DTYPE_KEYS:
         if isinstance(result.get(key), str) and result[key] in FLOATS:
             result[key] = dtype
@@ -155,7 +156,9 @@ def read_index(file: File) -> dict[str, str]:
     return {name: shard.strip() for name, shard in weight_map.items()}
 
 
-def side_files(config_dirs: list[Location], dtype: str | None, is_adapter: bool, resumable: bool) -> dict[str, bytes]:
+def side_files(
+    config_dirs: list[Location], dtype: str | None, is_adapter: bool, resumable: bool, is_dequantized: bool
+) -> dict[str, bytes]:
     """What `convert` carries along from the source's folders, of which later ones win. The config states `dtype`."""
     paths = {name: home / name for home in config_dirs for name in sorted(list_folder(home)) if is_file(home / name)}
     # With the other's config, readers would look for the other's weights too.
@@ -166,6 +169,9 @@ def side_files(config_dirs: list[Location], dtype: str | None, is_adapter: bool,
     if CONFIG_NAME in paths:
         config = read_json(fs.open(paths[CONFIG_NAME]), unique=False)
         if isinstance(config, dict):
+            for part in (config, *config.values()) if is_dequantized else ():
+                if isinstance(part, dict):
+                    part.pop(QUANTIZATION_KEY, None)
             found[CONFIG_NAME] = _restated(config, dtype)
             if "auto_map" in config:  # The model's own code, which is copied and never run.
                 patterns.append("*.py")

@@ -16,7 +16,7 @@ from zeroload.formats.plain import as_array
 from zeroload.storage.base import SourceError
 
 # Where trainers keep the weights in a checkpoint that holds more.
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "module")
+USUAL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 # Roughly what it costs to pass over a child, and to keep a name beyond its characters.
 _CHILD_BYTES = 32
@@ -29,7 +29,7 @@ def catalog_of(label: str, tree: object, key: str | None, as_stored: plain.AsSto
         return flatten(label, _pick(label, tree, key), as_stored)
     if not isinstance(tree, Mapping):
         return flatten(label, tree, as_stored)
-    usual = {name: flatten(label, tree[name], as_stored) for name in _USUAL_KEYS if isinstance(tree.get(name), Mapping)}
+    usual = {name: flatten(label, tree[name], as_stored) for name in USUAL_KEYS if isinstance(tree.get(name), Mapping)}
     usual = {name: catalog for name, catalog in usual.items() if catalog.tensors or catalog.unreadable}
     if len(usual) != 1:
         catalog = flatten(label, tree, as_stored)

@@ -16,6 +16,7 @@ _MODULES = (
     "torch.torch_file",
     "deepspeed.checkpoint",
     "torch.distributed",
+    "torch.by_rank",
 )
 _ALL = [importlib.import_module(f"zeroload.formats.{module}").FORMAT for module in _MODULES]
 FORMATS = {one.name: one for one in _ALL if isinstance(one, Format)}

@@ -58,6 +58,11 @@ def resume(trainer: Any, checkpoint: Path) -> None:
             group["lr"] = rate
 
 
+def is_deepspeeds(trainer: Any, checkpoint: Path) -> bool:
+    """Collective."""
+    return on_rank_0(trainer, "train", lambda: any(checkpoint.glob("global_step*")))
+
+
 def resume_by_deepspeed(trainer: Any, checkpoint: Path) -> None:
     engine, is_peft = trainer.model_wrapped, adapters.has_adapters(trainer.model)
     if len(adapters.configs(trainer.model)) > 1 and is_supported(engine, "the frozen adapters"):

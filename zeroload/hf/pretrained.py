@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ from zeroload.core.catalog import Catalog
 from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.core.patching import replaced
 from zeroload.core.reports import LoadReport
-from zeroload.formats.folder import read_index
+from zeroload.formats.folder import QUANTIZATION_KEY, read_index
+from zeroload.formats.quantized import schemes
 from zeroload.hf import guards
 from zeroload.models.deepspeed import building
 from zeroload.models.deepspeed.partitions import is_partitioned
@@ -128,14 +129,23 @@ def hooked() -> Iterator[None]:
         yield
         return
     contexts = vars(PreTrainedModel)["get_init_context"].__func__
+    quantizer, is_dequantizing = modeling_utils.get_hf_quantizer, False
 
     def get_init_context(*args: Any, **kwargs: Any) -> list[Any]:
         return _building(contexts(*args, **kwargs), [*args, *kwargs.values()])
 
+    def get_hf_quantizer(config: Any, quantization_config: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_dequantizing
+        plain = _without_quantization(config, quantization_config)
+        if is_dequantizing := plain is not None:
+            return None, plain, device_map
+        return quantizer(config, quantization_config, device_map, *args, **kwargs)
+
     def load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
-        return _load(load, *args, **kwargs)
+        return _load(None if is_dequantizing else load, *args, **kwargs)
 
     with (
+        replaced(modeling_utils, "get_hf_quantizer", get_hf_quantizer),
         replaced(PreTrainedModel, "get_init_context", classmethod(get_init_context)),
         replaced(PreTrainedModel, "_load_pretrained_model", staticmethod(load_pretrained_model)),
     ):
@@ -159,9 +169,19 @@ def _building(contexts: list[Any], arguments: list[Any]) -> list[Any]:
     return [building.without_broadcast(init), *contexts, modeling_utils.local_torch_dtype(init.dtype)]
 
 
-def _load(
-    original: Callable[..., Any], model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
-) -> Any:
+def _without_quantization(config: Any, asked: Any) -> Any:
+    """The config of the floating-point model, if we are to dequantize. transformers would build it whole."""
+    if not integration.is_deepspeed_zero3_enabled():
+        return None
+    stated = next(filter(None, (getattr(part, QUANTIZATION_KEY, None) for part in models.configs(config))), None)
+    wants_floats = asked is None or (asked if isinstance(asked, dict) else vars(asked)).get("dequantize")
+    if not (stated and wants_floats) or schemes.why_unknown(stated if isinstance(stated, dict) else stated.to_dict()):
+        return None
+    return models.without_quantization(config)
+
+
+def _load(original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any) -> Any:
+    """`original` is None if it would take a quantized checkpoint's codes for the weights."""
     is_adapter = options.get("expected_keys") is not None
     _guard(model)
     if load_config.is_quantized:
@@ -176,9 +196,13 @@ def _load(
         try:
             call = stack.enter_context(collective("from_pretrained", model, None, "auto", None, TIMEOUT_SECONDS, None))
         except UnsupportedError as error:
+            if not original:
+                raise
             fall_back("from_pretrained", error)
             return original(model, state_dict, checkpoint_files, load_config, **options)
         source = open_shards(call, checkpoint_files if state_dict is None else [state_dict])
+        if source.unreadable and not original:  # transformers would start those weights at random.
+            raise UnsupportedError(f"{source.label} can't be dequantized. {' '.join(source.notes)}")
         incoming = SourceState(call, [source], LoadOptions(strict=False, on_mismatch="skip"), rules)
         shapes, report = incoming.shapes(), LoadReport()
         loaded = load_into(call, incoming, report)

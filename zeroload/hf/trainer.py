@@ -48,13 +48,13 @@ def overrides() -> dict[str, Callable[..., Any]]:
     return _OVERRIDES
 
 
-def _is_ours(self: Any, what: str, training: bool = False) -> bool:
+def _is_ours(self: Any, what: str, training: bool = False, from_deepspeed: bool = False) -> bool:
     if not self.is_deepspeed_enabled:
         return False
     if saving.encodes_prompt(self.model):
         fall_back(what, "The adapter's file holds the output of its encoder.")
         return False
-    return is_supported(self.model_wrapped, what, training)
+    return is_supported(self.model_wrapped, what, training, from_deepspeed)
 
 
 @_override
@@ -235,7 +235,7 @@ def _prepare_for_training(
     if resume_from_checkpoint is None:
         if is_supported(engine, "the masters' first values"):
             masters.make_exact(engine)
-    elif _is_ours(self, "resume_from_checkpoint", training=True):
+    elif _is_ours(self, "resume_from_checkpoint", True, loading.is_deepspeeds(self, Path(resume_from_checkpoint))):
         loading.resume(self, Path(resume_from_checkpoint))
     else:
         loading.resume_by_deepspeed(self, Path(resume_from_checkpoint))

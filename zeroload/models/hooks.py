@@ -21,9 +21,9 @@ from torch.utils._pytree import tree_map_only
 from zeroload.core import dtypes
 from zeroload.core.errors import MismatchError
 from zeroload.core.runs import Placement, Run
-from zeroload.models import wrappers
+from zeroload.models import dtensor, wrappers
 from zeroload.models.model import EXTRA_STATE, LiveModel
-from zeroload.models.tensors import LiveTensor
+from zeroload.models.tensors import LiveTensor, is_opaque
 from zeroload.transfer.buffers import Buffer, Piece
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.memory import same_values, why_not_dense
@@ -149,7 +149,8 @@ def standing_in(
     try:
         for name, (held, key) in places.items():
             held[key] = made[model.by_name[name]]
-        with torch.no_grad(), wrappers.removed(model.modules[prefix] for prefix in prefixes):
+        modules = [model.modules[prefix] for prefix in prefixes]
+        with torch.no_grad(), wrappers.removed(modules), dtensor.without_fsdps_hooks(modules):
             yield places
     finally:
         for name, (held, key) in places.items():
@@ -186,12 +187,18 @@ _BATCH_NORM_HOOK = nn.BatchNorm1d._load_from_state_dict
 
 
 def has_load_hooks(prefix: str, module: nn.Module) -> bool:
-    if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+    if is_opaque(module._parameters.get("weight")):  # Its hooks are about that weight, which no call touches.
+        return False
+    if _has_any(module._load_state_dict_pre_hooks) or _has_any(module._load_state_dict_post_hooks):
         return True
     if not prefix and overrides(module, "load_state_dict"):  # PyTorch calls it only on the root.
         return True
     # All that batch norm's does is forgive a missing counter: see `optional_names`.
     return overrides(module, "_load_from_state_dict") and type(module)._load_from_state_dict is not _BATCH_NORM_HOOK
+
+
+def _has_any(hooks: dict[int, Any]) -> bool:
+    return bool(hooks) and not all(map(dtensor.is_fsdps, hooks.values()))
 
 
 def optional_names(model: LiveModel) -> set[str]:
@@ -318,7 +325,9 @@ def _load_state_dict(module: nn.Module, prefix: str, state: dict[str, Any]) -> A
 
 
 def has_save_hooks(_prefix: str, module: nn.Module) -> bool:
-    hooks = module._state_dict_hooks or module._state_dict_pre_hooks
+    if is_opaque(module._parameters.get("weight")):
+        return False
+    hooks = module._state_dict_hooks or _has_any(module._state_dict_pre_hooks)
     return bool(hooks) or overrides(module, "state_dict") or overrides(module, "_save_to_state_dict")
 
 

@@ -11,19 +11,22 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from zeroload.core import dtypes
 from zeroload.core.errors import UnsupportedError, ZeroloadError, shorten
 from zeroload.core.patching import without_collections
-from zeroload.models import joining
+from zeroload.models import dtensor, joining
 from zeroload.models.backend import Backend
 from zeroload.models.deepspeed import engines, layouts, optimizers, refusals
 from zeroload.models.deepspeed.backend import DeepSpeed
 from zeroload.models.tensors import LiveTensor, Shard, Watch
 from zeroload.ranks.group import RankGroup, digest
 from zeroload.transfer.buffers import Piece
+from zeroload.transfer.memory import local
 
 T = TypeVar("T")
 
 EXTRA_STATE = "_extra_state"
+_OF_CODES = ("weight_scale", "_scale_inv", "qweight", "weight_packed")
 _holding_an_average: set[int] = set()
 """The ids of the tensors that are inside `Average.applied`."""
 
@@ -41,8 +44,14 @@ class LiveModel:
 
     @without_collections()
     def __init__(
-        self, model: nn.Module, group: dist.ProcessGroup | None, engine: Any = None, need_masters: bool = True
+        self,
+        model: nn.Module,
+        group: dist.ProcessGroup | None,
+        engine: Any = None,
+        need_masters: bool = True,
+        optimizer: Any = None,
     ) -> None:
+        """`optimizer` is that of a model without an engine."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch module or a DeepSpeed engine, not {type(model).__name__}")
         if engine is not None and not engines.is_engine(engine):
@@ -53,17 +62,49 @@ class LiveModel:
             self._unsplit = layouts.describe(self.module)
             self.modules = self._unsplit.modules
             """This rank's, by the prefix of their tensors' names."""
+            dtensor.reshard(dtensor.fully_sharded(self.modules.values()))
             held = [(prefix + key, one) for prefix, module in self.modules.items() for key, one in own_tensors(module)]
             around += [engine] if engine is not None else []
             self.deepspeed = DeepSpeed(self.module, self._unsplit, held, around, group)
-            self.backends = [self.deepspeed, Backend(self.deepspeed.groups.ranks)]
+            dtensors = dtensor.DTensors(self.modules.values(), self.deepspeed.groups)
+            self.backends = [self.deepspeed, dtensors, Backend(self.deepspeed.groups.ranks)]
             """The first that describes a tensor has it."""
             self._describe(held)
         self.deepspeed.require_engine(engine, need_masters)
         if self._unsplit.layouts:
             self.deepspeed.groups.require_world()
-        self.is_split = bool(self._unsplit.layouts) or self.deepspeed.groups.has_subgroups
+        self.is_split = bool(self._unsplit.layouts) or self.deepspeed.groups.has_subgroups or dtensors.is_split
         """Whether ranks differ in more than their runs of each tensor."""
+        self.optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
+        self.flat_groups = self.deepspeed.flat_groups if optimizer is None else self._updated_by(self.optimizer)
+
+    def _updated_by(self, optimizer: Any) -> list[optimizers.FlatGroup]:
+        """Such an optimizer updates the weights themselves."""
+        if self.deepspeed.engines or self.deepspeed.flat_groups:
+            raise ValueError("optimizer= is for a model without a DeepSpeed engine. Pass the engine alone.")
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be one torch optimizer, not {type(optimizer).__name__}")
+        numbered = enumerate(group["params"] for group in optimizer.param_groups)
+        trained = [(number, one) for number, parameters in numbered for one in parameters if one.requires_grad]
+        if (outside := sum(id(one) not in self._of_held for _, one in trained)) or not trained:
+            raise ValueError(
+                f"{outside} of the {len(trained)} parameters that the optimizer trains are not the model's. Make the "
+                "optimizer after fully_shard, from the parameters of the model that you pass."
+            )
+        flats = []
+        for number, parameter in trained:
+            shards = self._of_held[id(parameter)].shards
+            shards[0] = shards[0]._replace(updated=shards[0].weight)
+            flats.append(optimizers.FlatGroup(optimizer, number, parameter, [(parameter, shards[0].weight)]))
+        return flats
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it keeps codes or scales, as a quantized checkpoint does."""
+        return any(
+            one.is_opaque or (one.is_parameter and one.dtype in dtypes.CODES) or one.names[0].endswith(_OF_CODES)
+            for one in self.tensors
+        )
 
     def _describe(self, named: list[tuple[str, torch.Tensor]]) -> None:
         self._of_held: dict[int, LiveTensor] = {}
@@ -115,6 +156,9 @@ class LiveModel:
             self.require_own_weights("A load or a blend")
         for backend in self.backends:
             backend.require_writable()
+
+    def steps_taken(self) -> list[int]:
+        return [backend.steps_taken() for backend in self.backends]
 
     def before_write(self) -> None:
         for backend in self.backends:
@@ -196,7 +240,7 @@ class LiveModel:
 
     def memories(self) -> Iterable[torch.Tensor]:
         for _, shard in self.held():
-            yield shard.tensor
+            yield local(shard.tensor)
             for piece in shard.pieces:
                 yield piece.memory
 

@@ -71,5 +71,5 @@ class ShadowModel(LiveModel):
         yield from self._shadow._memories()
 
 
-def describe(model: Model, group: dist.ProcessGroup | None, engine: Any = None, need_masters: bool = True) -> LiveModel:
-    return ShadowModel(model, group) if isinstance(model, Shadow) else LiveModel(model, group, engine, need_masters)
+def describe(model: Model, group: dist.ProcessGroup | None, engine: Any = None, **options: Any) -> LiveModel:
+    return ShadowModel(model, group) if isinstance(model, Shadow) else LiveModel(model, group, engine, **options)

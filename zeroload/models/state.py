@@ -26,11 +26,17 @@ from zeroload.models.hooks import (
     run_save_hooks,
 )
 from zeroload.models.model import EXTRA_STATE, LiveModel, own_tensors
+from zeroload.models.tensors import refuse_opaque
 from zeroload.models.transformers.views import Form, OutgoingView
 from zeroload.ranks.group import digest
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.memory import as_stored
 from zeroload.transfer.tensors import Derived, Tensor
+
+_WITHOUT_OPAQUE = (
+    "Take only the adapter, or pass trainable_only=True or exclude=. To merge an adapter, load it onto the base in "
+    "floating point."
+)
 
 
 @dataclass
@@ -100,6 +106,10 @@ class ModelState:
         self.versions = renamed_modules(self._versions(), names)
         exported = self._exported(state, names)
         self.tensors = list(exported.values())
+        codes = {data for one, source in self.readings.items() if one.is_opaque for data in source.origins()}
+        self.opaque = [name for one in self.tensors if codes and codes & one.source.origins() for name in one.names]
+        """Only a model that is a source may have any, since the load may not need them."""
+        refuse_opaque(() if keep_computed else self.opaque, _WITHOUT_OPAQUE)
         casts = ((n, value.dtype, exported[value].dtype) for n in names if isinstance(value := state[n], Tensor))
         dtypes.refuse_scaled_float8(casts, [*unfiltered, *state])
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
 
 from zeroload.core import dtypes
+from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.runs import Placement, Run, Strided
 from zeroload.transfer.buffers import Buffer, Piece
 from zeroload.transfer.tensors import Move, Region, Tensor
@@ -97,6 +98,10 @@ class LiveTensor:
         return isinstance(self.tensor, torch.nn.Parameter)
 
     @property
+    def is_opaque(self) -> bool:
+        return is_opaque(self.tensor)
+
+    @property
     def is_frozen(self) -> bool:
         return self.is_parameter and not (self.tensor.requires_grad or any(shard.updated for shard in self.shards))
 
@@ -153,6 +158,20 @@ class LiveTensor:
             return [Move(name, source, other.target(into), source.whole)]
         shards = zip(self.shards, other.shards, strict=True)
         return [Move(name, a.flat(out_of(a)), b.flat(into(b)), Run(0, a.numel)) for a, b in shards]
+
+
+def is_opaque(tensor: object) -> bool:
+    """Whether it holds bitsandbytes' codes, which mean nothing without state that only bitsandbytes can move."""
+    marks = getattr(tensor, "__dict__", ())
+    return "quant_state" in marks or "SCB" in marks
+
+
+def refuse_opaque(names: Collection[str], way_out: str) -> None:
+    if names:
+        raise UnsupportedError(
+            f"bitsandbytes has quantized {shorten(names)}, and zeroload can't read or write such weights. Nothing was "
+            f"changed. {way_out}"
+        )
 
 
 class Watch:

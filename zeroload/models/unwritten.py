@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers.models import is_transformers
-from zeroload.transfer.memory import why_not_dense
+from zeroload.transfer.memory import local, why_not_dense
 
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 64, 4096
 # Pointers, counts and text mostly read as numbers outside this range, and trained weights don't.
@@ -26,20 +26,23 @@ _LEAST, _MOST = 1e-30, 1e15
 _checked = WeakIdKeyDictionary()
 
 
-def check_buffers(model: LiveModel) -> list[str]:
-    """Raise if some are garbage. Returns a warning if some may be."""
+def check_buffers(model: LiveModel, are_known: bool = False) -> list[str]:
+    """Raise if some are garbage. Returns a warning if some may be. They `are_known` if zeroload gave it its memory."""
     buffers = [
         (prefix, module, key, buffer)
         for prefix, module in model.modules.items()
         for key in sorted(module._non_persistent_buffers_set)
         if (buffer := module._buffers.get(key)) is not None and buffer.numel() and not why_not_dense(buffer)
     ]
-    first = next((shard.tensor for _, shard in model.held()), None)
+    first = next((local(shard.tensor) for _, shard in model.held()), None)
     if not buffers or first is None or first in _checked:
+        return []
+    if are_known:
+        _checked[first] = True
         return []
     is_empty, garbage, doubtful = _has_unwritten_weights(model), list[str](), list[str]()
     for prefix, module, key, buffer in buffers:
-        is_untouched, owner = _is_untouched(buffer), _owner(model.modules, prefix)
+        is_untouched, owner = _is_untouched(buffer), owner_of(model.modules, prefix)
         looks_unwritten = ((is_empty or is_untouched) and _is_wild(buffer)) or (is_untouched and not buffer.any())
         # transformers doesn't initialize what is built on the meta device.
         is_suspect = owner is not None and (is_empty or looks_unwritten or not vars(module).get("_is_hf_initialized"))
@@ -91,7 +94,7 @@ def _is_wild(values: torch.Tensor) -> bool:
     return bool((sizes.isnan() | is_huge | ((sizes > 0) & (sizes < _LEAST))).any())
 
 
-def _owner(modules: Mapping[str, nn.Module], prefix: str) -> Any:
+def owner_of(modules: Mapping[str, nn.Module], prefix: str) -> Any:
     """The innermost transformers model around the module at `prefix`, or None."""
     outer = [prefix[: at + 1] for at, character in enumerate(prefix) if character == "."]
     return next(filter(is_transformers, map(modules.get, reversed(["", *outer]))), None)
@@ -103,7 +106,7 @@ def _is_right(model: Any, module: nn.Module, key: str) -> bool | None:
     try:
         for dtype in (torch.float32, torch.bfloat16, torch.float16):  # Some are computed in the model's first type.
             torch.set_default_dtype(dtype)
-            right = _computed(model, module, key)
+            right = computed(model, module, key)
             if right is None:
                 return None if dtype == torch.float32 else False
             if torch.allclose(held, right.to(torch.complex128), 2**-7, 2**-23):  # It may have been cast to 16 bits.
@@ -113,7 +116,7 @@ def _is_right(model: Any, module: nn.Module, key: str) -> bool | None:
         torch.set_default_dtype(usual)
 
 
-def _computed(model: Any, module: nn.Module, key: str) -> torch.Tensor | None:
+def computed(model: Any, module: nn.Module, key: str) -> torch.Tensor | None:
     results = []
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         for filling in (0, 1):

@@ -38,6 +38,12 @@ def removed(parents: Iterable[nn.Module]) -> Iterator[None]:
             table[key] = child
 
 
+def own_class(module: object) -> type:
+    """`fully_shard` gives a module a new class, which derives from FSDP's and from its own."""
+    bases = type(module).__bases__
+    return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else type(module)
+
+
 def _child_of(kind: type) -> str | None:
     for base in kind.__mro__:
         if base.__name__ in _INNER and base.__module__.startswith("torch."):

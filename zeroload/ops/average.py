@@ -68,7 +68,7 @@ class Average(Shadow):
             if not callable(decay):
                 fraction("decay", decay)
             for tensor in call.model.tensors:
-                if has_adapters(call.model.module) and tensor.is_frozen:
+                if tensor.is_opaque or (has_adapters(call.model.module) and tensor.is_frozen):
                     self._borrowed.add(tensor.names[0])
                 else:
                     shards = [_with_new_memory(shard, device) for shard in tensor.shards]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from zeroload.core.checksums import Damage
 from zeroload.core.errors import CheckpointError
 from zeroload.core.reports import LoadReport, Progress
+from zeroload.models import meta
 from zeroload.models.deepspeed.backend import move_gathered
 from zeroload.models.model import LiveModel
 from zeroload.models.shadow import Model, describe
@@ -35,6 +36,8 @@ class Call:
     """As the user asked."""
     cleanup: ExitStack
     started: float
+    unfilled: set[int]
+    """The ids of the tensors that have just been given memory."""
     exchanged_because: str | None = None
     """The first reason that came up for sending bytes between ranks."""
     warnings: list[str] = field(default_factory=list)
@@ -90,26 +93,32 @@ def collective(
     process_group: dist.ProcessGroup | None,
     timeout: float,
     progress: bool | None,
-    **options: object,
+    optimizer: Any = None,
+    fills: bool = False,
+    **options: Any,
 ) -> Iterator[Call]:
-    """`options` are those that all ranks must share; the rest are compared through the plans that they give."""
+    """`options` are those that all ranks must share; the rest are compared through the plans that they give.
+
+    A call that `fills` the model gives it memory, if it is on the meta device.
+    """
     started = time.perf_counter()
     group = RankGroup(verb, process_group, timeout)
     bar = Progress(f"zeroload.{verb}", progress if group.rank == 0 else False)
     call = None
     try:
-        with group.assembled(wait=False), closing(bar), ExitStack() as cleanup:
+        with ExitStack() as outer, group.assembled(wait=False), closing(bar), ExitStack() as cleanup:
             if method not in METHODS:
                 raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
-            live = describe(model, group.process_group, engine)
+            unfilled = outer.enter_context(meta.given_memory(model if fills else None))
+            live = describe(model, group.process_group, engine, optimizer=optimizer)
             live.join(group, method=method, **options)
             executor = Executor(group, bar, live.memories())
             cleanup.callback(executor.synchronize)
-            call = Call(group, executor, live, method, cleanup, started)
+            call = Call(group, executor, live, method, cleanup, started, unfilled)
             yield call
             executor.finish_checks()
     except CheckpointError as error:
-        if call and call.has_written:
+        if call and call.has_written and not call.unfilled:
             error.args = (f"{error} {_CHANGED}",)
         elif isinstance(error, Damage):
             error.args = (f"{error} The model is unchanged.",)

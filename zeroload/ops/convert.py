@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from zeroload.core import dtypes
@@ -18,6 +18,7 @@ from zeroload.formats import folder as folders
 from zeroload.formats import layout as layouts
 from zeroload.formats import ownership, tags
 from zeroload.formats.destination import Destination
+from zeroload.formats.quantized import schemes
 from zeroload.ops import open
 from zeroload.ops.drafting import Prepared, write_and_publish
 from zeroload.storage import fs
@@ -52,7 +53,7 @@ def convert(
     Args:
         source: Anything that [`open`][zeroload.open] takes. For a tag or a key of it, pass `open(...)` itself.
         destination: As for [`save`][zeroload.save].
-        dtype: As for `save`. "fp32", "bf16" and "fp16" serve too.
+        dtype: As for `save`. "fp32", "bf16" and "fp16" serve too. With one of these, a quantized source is dequantized.
         format: As for `save`.
         max_shard_size: As for `save`.
         rename: As for `save`, from the source's names.
@@ -74,7 +75,9 @@ def convert(
     started = time.monotonic()
     wanted, selection = dtypes.parse_dtype(dtype), Selection(include, exclude)
     target = Destination(destination, tag, keep, overwrite, is_live=False)
-    with open.open(source, rename=rename) as opened, closing(Progress("zeroload.convert", progress)) as bar:
+    with ExitStack() as stack:
+        opened, is_dequantized = _open(stack, source, rename, wanted)
+        bar = stack.enter_context(closing(Progress("zeroload.convert", progress)))
         catalog, chosen = opened._catalog, include is not None or exclude is not None
         stored, entries, extras = _described(catalog, selection, wanted, chosen)
         _refuse_another_tag(source, tag, catalog)
@@ -88,7 +91,9 @@ def convert(
             _refuse_metadata(catalog, layout.format.name)
         carried = {}
         if layout.is_folder:
-            carried = folders.side_files(catalog.config_dirs, layouts.main_dtype(entries), is_adapter, resumable)
+            carried = folders.side_files(
+                catalog.config_dirs, layouts.main_dtype(entries), is_adapter, resumable, is_dequantized
+            )
         if folders.TRAINER_STATE_NAME in carried:
             tags.require_one_tag(
                 [home for home in catalog.config_dirs if exists(home / folders.TRAINER_STATE_NAME)][-1]
@@ -104,6 +109,14 @@ def convert(
     if layout.is_folder and config not in carried and not exists(target.path / config):
         report.notes.append(f"The source has no {config}. Copy the model's into {target.path}, for from_pretrained.")
     return report
+
+
+def _open(stack: ExitStack, source: Any, rename: Rename, dtype: str | None) -> tuple[open.Checkpoint, bool]:
+    """With whether it is dequantized. Each part is by itself, so that no weight gets another's scales."""
+    parts = [stack.enter_context(open.open(one)) for one in (source if isinstance(source, list | tuple) else [source])]
+    if is_dequantized := dtype not in (None, *dtypes.FLOAT8) and any(part._catalog.quantization for part in parts):
+        parts = [open.Checkpoint(schemes.dequantized(part._catalog)) for part in parts]
+    return open.open(parts, rename=rename), is_dequantized
 
 
 def _described(

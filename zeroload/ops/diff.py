@@ -11,6 +11,7 @@ from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.checksums import Ledger
 from zeroload.core.training import Training
 from zeroload.formats import plain, rounding
+from zeroload.formats.quantized import schemes
 from zeroload.ops.inspect import moments_by_name, training_if_any
 
 
@@ -28,6 +29,8 @@ class Comparison:
 
 def compare(a: Catalog, b: Catalog, atol: float, with_state: bool) -> Comparison:
     """Values count, and dtypes don't. NaN equals NaN. Training state counts only if both have it."""
+    if a.quantization != b.quantization:
+        a, b = schemes.dequantized(a), schemes.dequantized(b)
     result, ledger = Comparison(unreadable=a.unreadable | b.unreadable), Ledger()
     state_a, state_b = (training_if_any(one) if with_state else None for one in (a, b))
     _compare_tensors(a, b, atol, result, ledger)

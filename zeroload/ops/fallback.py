@@ -8,8 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroload.core.errors import UnsupportedError
-from zeroload.models.deepspeed.training import LiveTraining
+from zeroload.models import verbatim
+from zeroload.models.deepspeed.optimizer_state import MUON
 from zeroload.models.model import LiveModel
+from zeroload.models.training import LiveTraining
 
 # A framework's ranks wait for each other as long as DeepSpeed's process group does: one may still be downloading.
 TIMEOUT_SECONDS = 1800
@@ -19,13 +21,19 @@ def fall_back(what: str, why: object) -> None:
     warnings.warn(f"zeroload leaves {what} to the library's own code. {why}", stacklevel=3)
 
 
-def is_supported(model: nn.Module, what: str, training: bool = False) -> bool:
-    """Whether zeroload knows the model's layout and, if `training`, its optimizer's. If not, it says so."""
+def is_supported(model: nn.Module, what: str, training: bool = False, from_deepspeed: bool = False) -> bool:
+    """Whether zeroload knows the model's layout and, if `training`, its optimizer's. If not, it says so.
+
+    `from_deepspeed` says that the optimizer's state is to come from DeepSpeed's own files.
+    """
     try:
         live = LiveModel(model, dist.group.WORLD)
         live.deepspeed.require_masters()
-        if training:
-            LiveTraining(live.deepspeed, dist.get_world_size())
+        run = LiveTraining(live, dist.get_world_size()) if training else None
+        if run and from_deepspeed and (run.why_verbatim or run.kind == MUON):
+            raise UnsupportedError(f"Only DeepSpeed can read the state of {run.kind} from its own files.")
+        if run and run.why_verbatim:
+            verbatim.describe(live.flat_groups)
     except UnsupportedError as error:
         fall_back(what, error)
         return False

@@ -18,7 +18,7 @@ from zeroload.core.checksums import Damage
 from zeroload.core.errors import CheckpointError, ZeroloadError, shorten
 from zeroload.core.reports import Progress
 from zeroload.core.runs import Placement, Run
-from zeroload.core.training import MOMENT, Training
+from zeroload.core.training import MOMENT, VERBATIM, Training
 from zeroload.formats import detect, ownership, rounding, tags
 from zeroload.formats.folder import read_trainer_state
 from zeroload.formats.nested import is_extra_state
@@ -111,7 +111,8 @@ def training_if_any(catalog: Catalog) -> Training[StoredTensor] | None:
 
 
 def moments_by_name(state: Training[StoredTensor]) -> dict[str, StoredTensor]:
-    return {f"{name} ({key})": tensor for key, named in state.moments.items() for name, tensor in named.items()}
+    by_key = state.moments | {VERBATIM: state.tensors.get(VERBATIM, {})}
+    return {f"{name} ({key})": tensor for key, named in by_key.items() for name, tensor in named.items()}
 
 
 def _damage(catalog: Catalog, check: bool) -> list[str]:
@@ -149,7 +150,7 @@ def _read_all(catalog: Catalog, not_finite: dict[str, None]) -> None:
     with suppress(CheckpointError):  # The step before has said why.
         state = training_if_any(catalog)
         for role, names, tensor in state.distinct() if state else ():
-            moves.append(move(f"{names[0]} ({role.removeprefix(MOMENT)})", tensor, role.startswith(MOMENT)))
+            moves.append(move(f"{names[0]} ({role.removeprefix(MOMENT)})", tensor, role.startswith((MOMENT, VERBATIM))))
     with closing(Progress("zeroload inspect", None)) as bar:
         bar.expect(sum(one.nbytes for one in moves))
         executor = lone_executor("inspect", catalog, bar)

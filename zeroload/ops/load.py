@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ from zeroload.ops.sources.opening import open_sources
 from zeroload.ops.sources.state import Batch, LoadOptions, OnMismatch, SourceState
 from zeroload.ranks.group import digest
 from zeroload.transfer.buffers import Buffer, Piece
-from zeroload.transfer.memory import as_stored
+from zeroload.transfer.memory import as_stored, is_dtensor
 from zeroload.transfer.tensors import Move
 
 
@@ -53,7 +54,7 @@ def load(
 
     Args:
         model: A DeepSpeed engine, or any module: partitioned or not, and before or after `deepspeed.initialize`.
-            It may also be an `Average`, and so may the source.
+            An FSDP2 model may be on the meta device. It may also be an `Average`, and so may the source.
         source: A file, a folder, an index, a URL, a Hub id, a `Checkpoint`, a mapping of tensors or another model.
             In a list of these, later ones win. Ranks that lack it may pass None.
             A PEFT model takes a base checkpoint, an adapter's file, or both.
@@ -83,9 +84,9 @@ def load(
         UnsupportedError: zeroload can't be sure of the right result for this model.
     """
     options = LoadOptions(strict, rename, include, exclude, on_mismatch, reset_optimizer, adapter)
-    with collective("load", model, engine, method, group, timeout, progress, **options.shared()) as call:
+    with collective("load", model, engine, method, group, timeout, progress, fills=True, **options.shared()) as call:
         report, incoming = LoadReport(), SourceState(call, open_sources(call, source, key, tag), options)
-        call.warn(report, *check_buffers(call.model))
+        call.warn(report, *check_buffers(call.model, bool(call.unfilled)))
         load_into(call, incoming, report)
     if isinstance(model, Shadow):
         stated = [one.facts.updates for one in incoming.sources if one.facts.updates is not None]
@@ -151,7 +152,7 @@ def load_into(
     call.model.require_writable()
     if reset_optimizer := incoming.options.reset_optimizer:
         call.model.require_own_weights("reset_optimizer")
-    schemas = optimizer_state.schemas_of(call.model.deepspeed.flat_groups) if reset_optimizer else {}
+    schemas = optimizer_state.schemas_for_reset(call.model.deepspeed.flat_groups) if reset_optimizer else {}
     report.notes += incoming.notes
     loaded: list[Pair] = []
     overflowed, has_other_state = set[str](), False
@@ -170,6 +171,7 @@ def load_into(
         loaded += [pair._replace(source=pair.source.outline()) if incoming.hooked else pair for pair in matched.pairs]
     if not (loaded or has_other_state or report.mismatched_keys):
         _refuse_nothing(incoming, report)
+    _require_filled(call, loaded, incoming.label, report)
     report.notes += call.executor.finish_checks()
     incoming.view.remember(incoming.selection)
     written = [pair.tensor for pair in loaded]
@@ -190,10 +192,24 @@ def _fill_in(report: LoadReport, call: Call, loaded: list[Pair], hooked: int, re
     report.method, report.reason = call.method_used(hooked, "every rank has the source")
     has_optimizer = bool(call.model.deepspeed.flat_groups)
     if rounded := sum(_is_rounded(pair) for pair in loaded if pair.source.dtype != pair.tensor.dtype):
-        advice = "" if has_optimizer else " To keep every bit, load after deepspeed.initialize."
+        advice = (
+            ""
+            if has_optimizer or any(is_dtensor(pair.tensor.tensor) for pair in loaded)
+            else " To keep every bit, load after deepspeed.initialize."
+        )
         report.notes.append(f"{rounded:,} parameters have no master of full precision and were rounded.{advice}")
     if reset_optimizer and not has_optimizer:
         report.notes.append("reset_optimizer did nothing: no DeepSpeed engine has an optimizer for this model.")
+
+
+def _require_filled(call: Call, loaded: list[Pair], label: str, report: LoadReport) -> None:
+    whole = {pair.tensor for pair in loaded if pair.run.length == math.prod(pair.tensor.shape)} if call.unfilled else ()
+    if left := [one.names[0] for one in call.model.tensors if id(one.tensor) in call.unfilled and one not in whole]:
+        raise MismatchError(
+            f"The model is on the meta device, and {label} doesn't give all of {shorten(left)}, which would hold "
+            "garbage. It stays there. Add a source with the rest, as in [base, this one], or give those values first.",
+            report,
+        )
 
 
 def _refuse_nothing(incoming: SourceState, report: LoadReport) -> None:

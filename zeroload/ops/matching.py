@@ -18,7 +18,7 @@ from zeroload.core.names import suggest_rename
 from zeroload.core.patching import without_collections
 from zeroload.core.reports import LoadReport
 from zeroload.core.runs import Placement, Run
-from zeroload.models.tensors import LiveTensor, weight_alone
+from zeroload.models.tensors import LiveTensor, refuse_opaque, weight_alone
 from zeroload.models.transformers import models as hf
 from zeroload.ops.call import Call
 from zeroload.ops.sources.state import Batch, OnMismatch, SourceState
@@ -200,6 +200,8 @@ class Checks:
 def match_batch(incoming: SourceState, batch: Batch, report: LoadReport) -> Match:
     """Match one batch, and add its names to the report."""
     module = incoming.view.base
+    given = (name for one, names in batch.wanted.items() if one.is_opaque for name in names if name in batch.values)
+    refuse_opaque([*given], "Load the base with transformers, and here only the adapter, or pass exclude=.")
     matched = match(batch.wanted, batch.values, incoming.options.on_mismatch)
     matched.missing += batch.missing
     optional = incoming.optional | hf.may_be_missing(module, matched.missing)

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -18,9 +19,9 @@ from zeroload.core.catalog import Catalog
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection, new_names, resolve_prefixes
 from zeroload.core.reports import ResumeReport, list_changes
-from zeroload.core.training import Record, Training
+from zeroload.core.training import VERBATIM, Record, Training
 from zeroload.formats import plain
-from zeroload.models.deepspeed.training import LiveTraining
+from zeroload.models.training import LiveTraining
 from zeroload.models.transformers import models as hf
 from zeroload.models.unwritten import check_buffers
 from zeroload.ops.call import Call, collective
@@ -29,7 +30,8 @@ from zeroload.ops.matching import Pair
 from zeroload.ops.recovery import Recovery
 from zeroload.ops.sources.opening import open_sources
 from zeroload.ops.sources.state import LoadOptions, OnMismatch
-from zeroload.ops.training import optimizer, rank_state
+from zeroload.ops.training import optimizer as by_parameter
+from zeroload.ops.training import rank_state, verbatim
 from zeroload.ops.training.bases import StateOnBase
 from zeroload.ops.training.optimizer import USE_LOAD, Cohorts
 from zeroload.ranks.group import RankGroup
@@ -45,6 +47,8 @@ def resume(
     engine: nn.Module,
     source: Any,
     *,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Any = None,
     missing_ok: bool = False,
     fallback: bool = False,
     strict: bool = True,
@@ -60,15 +64,17 @@ def resume(
     timeout: float = 600,
     progress: bool | None = None,
 ) -> ResumeReport | None:
-    """Continue a run from a DeepSpeed checkpoint or a resumable save, under this job's settings. Call it on every rank.
+    """Continue a run from our own files, DeepSpeed's or FSDP's, under this job's settings. Call it on every rank.
 
     The number of ranks, the ZeRO stage, the precision and the trainable layers may all differ from the saved run's.
     The arguments that are not listed here are those of [`load`][zeroload.load].
 
     Args:
-        engine: What `deepspeed.initialize` returned, between two optimizer steps.
+        engine: What `deepspeed.initialize` returned, between two optimizer steps. With `optimizer`, it is a model.
         source: A run's folder or one tag of it. In a list, the last has the training state, and the others fill in
             the weights that it lacks.
+        optimizer: That of a model that has no engine, as under FSDP2.
+        scheduler: That optimizer's learning-rate scheduler, if it has one.
         missing_ok: Whether a source that doesn't exist yet means a fresh start, and is no error.
         fallback: Whether to pass over tags that are damaged, and take the newest whole one.
         exclude: As for `load`. "client_state.KEY" leaves out a key of the saved `client_state`.
@@ -87,8 +93,10 @@ def resume(
     started, written = time.perf_counter(), dict[str, int]()
 
     def attempt(one: str | None) -> ResumeReport | None:
-        with collective("resume", engine, None, method, group, timeout, progress, **shared) as call:
-            return resume_into(call, source, options, one, missing_ok and one == tag, written=written)
+        with collective("resume", engine, None, method, group, timeout, progress, optimizer, True, **shared) as call:
+            return resume_into(
+                call, source, options, one, missing_ok and one == tag, written=written, scheduler=scheduler
+            )
 
     new_group = partial(RankGroup, "resume", group, timeout)
     recovery = Recovery(_split(source)[1], new_group)
@@ -110,22 +118,25 @@ def resume_into(
     missing_ok: bool = False,
     saved_hyperparameters: bool = False,
     written: dict[str, int] | None = None,
+    scheduler: Any = None,
 ) -> ResumeReport | None:
     """With `saved_hyperparameters`, the optimizer's come from the checkpoint and not from the running job.
 
     `written` has how many elements of each tensor failed attempts have written, and gets this one's too.
     """
     call.model.require_own_weights("A resume")
-    live = LiveTraining(call.model.deepspeed, call.group.size)
+    live = LiveTraining(call.model, call.group.size, scheduler)
     sources = _open(call, source, tag, missing_ok)
     if sources is None:
         return None
     training, label = _by_model_names(call, sources[-1], options.rename), sources[-1].label
-    record, cohorts = training.record, optimizer.by_name(training.record)
+    record, cohorts = training.record, by_parameter.by_name(training.record)
     exclude, unwanted = _split_exclude(options.exclude)
     _require_client_state(record, unwanted, label)
     if not options.reset_optimizer:
-        optimizer.check(call, live, training, cohorts, label)
+        by_parameter.check(call, live, training, cohorts, label)
+    elif live.why_verbatim and any(flat.optimizer.state.get(flat.memory) for flat in live.flats):
+        raise live.why_verbatim
     pairs = _group_pairs(call, live, record, cohorts)
     saved_groups = [
         next((record.groups[old] for new, old in pairs if new == at), None) for at in range(len(live.groups()))
@@ -134,15 +145,26 @@ def resume_into(
 
     report = ResumeReport(global_steps=record.global_steps)
     incoming = StateOnBase(call, sources, replace(options, exclude=exclude, reset_optimizer=False), training, report)
-    call.warn(report, *check_buffers(call.model))
+    restore_verbatim = None
+    if VERBATIM in record.helpers and not options.reset_optimizer:
+        as_they_are = {name for name in cohorts if name in incoming.selection and options.rename is None}
+        restore_verbatim = verbatim.prepare_restore(call, live, training, as_they_are, label)
+    call.warn(report, *check_buffers(call.model, bool(call.unfilled)))
     written = {} if written is None else written
     loaded = load_into(call, incoming, report, partial(_noting, written))
     _require_overwritten(written, loaded, label)
-    optimizer.restore(call, live, training, cohorts, [] if options.reset_optimizer else loaded, report)
+    if restore_verbatim:
+        restore_verbatim()
+    else:
+        by_parameter.restore(
+            call, live, training, cohorts, [] if options.reset_optimizer else loaded, saved_groups, report
+        )
     report.notes += restore_progress()
     if saved_hyperparameters:
         live.take_hyperparameters(saved_groups)
-    rank_state.restore(call, live.engine.device, training, incoming.selection, {pair.tensor for pair in loaded}, report)
+    rank_state.restore(
+        call, live.progress.device, training, incoming.selection, {pair.tensor for pair in loaded}, report
+    )
 
     report.changed = _changed(live, record, pairs)
     wanted = Selection(exclude=unwanted)
@@ -225,7 +247,7 @@ def _group_pairs(call: Call, live: LiveTraining, record: Record, cohorts: Cohort
     """Each group of the running optimizer, with each saved group that some of its parameters were in."""
     pairs = {
         (flat.group, cohorts[name][0].group)
-        for flat in live.schemas
+        for flat in live.flats
         for tensor, _ in call.model.updated_in(flat)
         for name in tensor.names
         if name in cohorts and cohorts[name][0].group < len(record.groups)

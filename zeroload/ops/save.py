@@ -42,10 +42,12 @@ class _Options(StateOptions):
     tag: str | None = None
     keep: int | None = None
     overwrite: bool = False
+    optimizer: Any = None
+    scheduler: Any = None
 
-    def shared(self) -> dict[str, object]:
-        """Those that ranks compare as they are. The others show in the names that they leave."""
-        in_names = ("rename", "include", "exclude", "trainable_only", "client_state")
+    def shared(self) -> dict[str, Any]:
+        """For `collective`: the optimizer, and those that ranks compare. The others show in the names."""
+        in_names = ("rename", "include", "exclude", "trainable_only", "client_state", "scheduler")
         return {name: value for name, value in vars(self).items() if name not in in_names}
 
 
@@ -67,6 +69,8 @@ def save(
     merge_lora: bool = False,
     resumable: bool = False,
     client_state: Mapping[Any, Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Any = None,
     tag: str | None = None,
     keep: int | None = None,
     overwrite: bool = False,
@@ -95,6 +99,8 @@ def save(
         merge_lora: Whether to write a PEFT model as its base model, with the adapter added to the weights.
         resumable: Whether to add all that [`resume`][zeroload.resume] needs, such as the optimizer's state.
         client_state: Plain data of your own, which `resume` gives back. Each rank may pass its own.
+        optimizer: For a resumable save of a model that has no engine, as under FSDP2.
+        scheduler: That optimizer's learning-rate scheduler, if it has one.
         tag: Saves to `destination/tag`, and makes that the run's latest.
         keep: How many of the run's tags stay. Older ones are removed where that loses nothing.
         overwrite: Whether the save may destroy something that it doesn't replace with its like.
@@ -166,8 +172,9 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
     group, model = call.group, call.model
     destination = Destination(options.destination, options.tag, options.keep, options.overwrite)
     destination.dispensable = partial(models.dispensable, adapters.base_of(model.module))
-    if options.client_state is not None and not options.resumable:
-        raise ValueError("client_state is part of a resumable save: add resumable=True.")
+    for name in ("client_state", "optimizer", "scheduler"):
+        if getattr(options, name) is not None and not options.resumable:
+            raise ValueError(f"{name} is part of a resumable save: add resumable=True.")
     if options.resumable:
         model.require_own_weights("A resumable save")
     form: Form = "file" if format_of(destination.path) else "folder"
@@ -180,7 +187,7 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
     training = None
     if options.resumable:
         exact = ModelState(model, call.executor, replace(options, dtype=torch.float32), form, True)
-        training = training_state(call, state.tensors, exact, options.rename, options.client_state)
+        training = training_state(call, state.tensors, exact, options.rename, options.client_state, options.scheduler)
         tensors += [tensor for *_, tensor in training.distinct()]
     identity = group.share("naming the save", destination.new_identity() if group.rank == 0 else None)
     identity = identity._replace(updates=model.updates)

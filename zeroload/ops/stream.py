@@ -53,7 +53,13 @@ def state_dict(
         The state dict, or `{}` on the ranks that get none.
     """
     options = StateOptions(dtype, rename, include, exclude, trainable_only, adapter, merge_lora)
-    shared = {"dtype": dtype, "rank": rank, "names": names, "adapter": adapter, "merge_lora": merge_lora}
+    shared: dict[str, Any] = {
+        "dtype": dtype,
+        "rank": rank,
+        "names": names,
+        "adapter": adapter,
+        "merge_lora": merge_lora,
+    }
     with collective("state_dict", model, engine, method, group, timeout, progress, **shared) as call:
         state = _described(call, options, names, rank)
         where = call.executor.everyone if rank is None else Placement.on(rank)
@@ -104,7 +110,13 @@ def stream(
         An iterator of each name with a copy of its tensor, on the model's device.
     """
     options = StateOptions(dtype, rename, include, exclude, trainable_only, adapter, merge_lora)
-    shared = {"dtype": dtype, "rank": rank, "names": names, "adapter": adapter, "merge_lora": merge_lora}
+    shared: dict[str, Any] = {
+        "dtype": dtype,
+        "rank": rank,
+        "names": names,
+        "adapter": adapter,
+        "merge_lora": merge_lora,
+    }
     shared["bucket_size"] = bucket_size
 
     def running() -> Generator[Any, Any, None]:

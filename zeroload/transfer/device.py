@@ -35,6 +35,13 @@ def is_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def current(kind: str) -> torch.device:
+    """This rank's device of a type such as "cuda"."""
+    import torch
+
+    return torch.device(kind) if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
+
+
 def are_together(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.device == other.device and is_host(one) == is_host(other)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy
 import torch
 
@@ -46,6 +48,16 @@ def as_tensor(stored: StoredTensor) -> torch.Tensor:
         return data.new_empty(stored.shape, dtype=dtype)
     stored.read(0, data.numpy().data)
     return data.view(dtype).view(stored.shape)
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Without the import, which takes a second."""
+    return type(tensor).__name__ == "DTensor"
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """What this rank has of a DTensor, always as the same object. Any other tensor is its own."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def why_not_dense(tensor: torch.Tensor) -> str | None:

@@ -24,14 +24,21 @@ def start(setup, seed=0, **changes):
 
 
 @pytest.mark.ranks(2, hardware="cpu")
-@pytest.mark.parametrize(("setup", "in_memory"), [("3-bf16-subgroups", False), ("3-bf16-offload", True)])
-def test_muon_goes_on_bit_for_bit_at_stage_3(setup, in_memory, tmp_path):
+@pytest.mark.parametrize(
+    ("setup", "in_memory"),
+    [
+        ("3-bf16-subgroups", False),
+        ("3-bf16-offload", True),
+        *((setup, False) for setup in ("2-bf16", "2-bf16-roundrobin", "2-bf16-offload", "1-bf16-fp32grads", "0-fp32")),
+    ],
+)
+def test_muon_goes_on_bit_for_bit(setup, in_memory, tmp_path):
     options = {"zero_optimization": {"save_muon_momentum_buffer_in_memory": in_memory}}
     old, new = start(setup, **options), start(setup, seed=1, **options)
     step(old, 3)
     zeroload.save(old, tmp_path / "ours", resumable=True)
     old.save_checkpoint(str(tmp_path / "theirs"))
-    with all_raise(zeroload.UnsupportedError, "Muon.*load_checkpoint"):
+    with all_raise(zeroload.UnsupportedError, "load_checkpoint"):
         zeroload.resume(new, tmp_path / "theirs")
     assert zeroload.resume(new, tmp_path / "ours").fresh_keys == []
     for engine in (old, new):
@@ -39,35 +46,35 @@ def test_muon_goes_on_bit_for_bit_at_stage_3(setup, in_memory, tmp_path):
     assert_same(progress(new), progress(old))
 
 
-def three_steps_and_two_more(folder):
-    engine = start("3-fp32")
+def three_steps_and_two_more(folder, setup):
+    engine = start(setup)
     step(engine, 3)
     zeroload.save(engine, folder, resumable=True)
     step(engine, 2)
     return engines.masters(engine)
 
 
-def two_more(folder):
-    engine = start("3-fp32", seed=1)
+def two_more(folder, setup):
+    engine = start(setup, seed=1)
     zeroload.resume(engine, folder)
     step(engine, 2)
     return engines.masters(engine)
 
 
-@pytest.mark.slow
-def test_muon_goes_on_on_other_ranks(on_ranks, tmp_path):
-    expected = on_ranks(3, three_steps_and_two_more, folder=tmp_path)[0]
-    assert_close(on_ranks(2, two_more, folder=tmp_path)[0], expected)
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("old", "new"), [("2-fp32", "3-fp32"), ("3-fp32", "1-fp32")])
+def test_muon_goes_on_on_other_ranks_and_at_another_stage(old, new, on_ranks, tmp_path):
+    expected = on_ranks(3, three_steps_and_two_more, folder=tmp_path, setup=old)[0]
+    assert_close(on_ranks(2, two_more, folder=tmp_path, setup=new)[0], expected)
 
 
 @pytest.mark.ranks(2, hardware="cpu")
-def test_a_reset_part_starts_as_under_a_new_muon(tmp_path):
-    used, new = start("3-fp32"), start("3-fp32")
+@pytest.mark.parametrize("setup", ["3-fp32", "2-fp32"])
+def test_a_reset_part_starts_as_under_a_new_muon(setup):
+    used, new = start(setup), start(setup)
     step(used, 3)
     zeroload.load(new, used)
     zeroload.load(used, used, include="body.0", reset_optimizer=True)
     for engine in (used, new):
         step(engine)
     assert_close(*({k: v for k, v in engines.masters(one).items() if "body.0" in k} for one in (used, new)))
-    with all_raise(zeroload.UnsupportedError, "Muon only at stage 3"):
-        zeroload.save(start("2-fp32"), tmp_path, resumable=True)

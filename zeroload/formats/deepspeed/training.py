@@ -10,7 +10,18 @@ from zeroload.core import limits
 from zeroload.core.catalog import BytesTensor, StoredTensor
 from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.core.names import resolve_prefixes, unwrapped
-from zeroload.core.training import ADAM, AGES_KEY, BY_RANK, MOMENT, Record, Scalars, Training, cohorts_of, simple_values
+from zeroload.core.training import (
+    ADAM,
+    AGES_KEY,
+    BY_RANK,
+    MOMENT,
+    Record,
+    Scalars,
+    Training,
+    cohorts_of,
+    scheduler_steps,
+    simple_values,
+)
 from zeroload.formats import plain, training
 from zeroload.formats.deepspeed import joining, states
 from zeroload.formats.deepspeed.flat import FlatGroup, Partition, Place
@@ -104,7 +115,7 @@ def _training_of(shard: ModelShard) -> Training[StoredTensor]:
         global_steps=steps,
         global_samples=samples if limits.is_count(samples) else steps * run.get("train_batch_size", 0),
         skipped_steps=skipped,
-        scheduler_steps=scheduler_steps(tree.get("lr_scheduler")),
+        scheduler_steps=_scheduler_steps(tree.get("lr_scheduler")),
         loss_scale=loss_scale(lookup(wrapper, "loss_scaler")) or loss_scale(wrapper),
         optimizer=kind,
         groups=groups,
@@ -318,12 +329,8 @@ def _batch_sizes(world_size: int, total: Any, micro: Any, steps: Any) -> dict[st
     return dict(zip(_BATCH_KEYS, (micro * steps * world_size, micro, steps), strict=True))
 
 
-def scheduler_steps(state: object) -> int | None:
-    """How often a scheduler has stepped, if its state says."""
-    if type(steps := scalar(lookup(state, "last_batch_iteration"))) is int:
-        return max(0, steps + 1)
-    steps = scalar(lookup(state, "last_epoch"))
-    return max(0, steps) if type(steps) is int else None
+def _scheduler_steps(state: object) -> int | None:
+    return scheduler_steps({key: scalar(lookup(state, key)) for key in ("last_batch_iteration", "last_epoch")})
 
 
 def loss_scale(scaler: object) -> dict[str, int | float]:

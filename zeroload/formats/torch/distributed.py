@@ -7,57 +7,115 @@ a whole `torch.save` archive. There may be a million, so only each file's last i
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 from zeroload.core import limits
 from zeroload.core.catalog import Catalog, Facts, Location, StoredTensor
 from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
-from zeroload.formats import nested
+from zeroload.core.training import Training
+from zeroload.formats import nested, safetensors_file
 from zeroload.formats.base import FolderFormat
-from zeroload.formats.torch import archive, torch_file
+from zeroload.formats.torch import archive, optimizer, torch_file
 from zeroload.formats.unpickling import BadPickle, Global, Opaque, Unpickler, UnsafeKey
 from zeroload.formats.views import Assembled, Block, Shape, tiles
 from zeroload.storage.base import Description, File, stays_inside
 from zeroload.storage.fs import Files, exists
 
 METADATA_NAME = ".metadata"
+# With `use_collectives=False`, each rank lists its own chunks.
+_OWN_METADATA = re.compile(r"__\d+\.metadata")
+_Path = tuple[str | int, ...]
+
+
+def _recognises(names: Collection[str]) -> bool:
+    return METADATA_NAME in names or any(map(_OWN_METADATA.fullmatch, names))
 
 
 def _read(files: Files, folder: Location, names: set[str], key: str | None) -> Catalog:
-    index = files.open(folder / METADATA_NAME)
-    metadata = _parse(index)
-    entries, paths = _field(index, metadata, "state_dict_metadata", dict), metadata.state.get("planner_data")
-    windows = _windows(files, index, _field(index, metadata, "storage_data", dict))
+    listed = [METADATA_NAME] if METADATA_NAME in names else sorted(filter(_OWN_METADATA.fullmatch, names))
+    index = files.open(folder / listed[0])
+    entries: dict[Any, list[Any]] = {}
+    paths, places = dict[Any, Any](), dict[Any, Any]()
+    for metadata in (_parse(files.open(folder / name) if at else index) for at, name in enumerate(listed)):
+        for name, entry in _field(index, metadata, "state_dict_metadata", dict).items():
+            entries.setdefault(name, []).append(entry)
+        paths |= stated if isinstance(stated := metadata.state.get("planner_data"), dict) else {}
+        places |= _field(index, metadata, "storage_data", dict)
+    windows = _windows(files, index, places)
     chunks: list[_Chunk] = []
-    tree: dict[Any, Any] = {}
-    for name, entry in entries.items():
-        path = paths.get(name, (name,)) if isinstance(paths, dict) else (name,)
+    values: dict[_Path, Any] = {}
+    for name, some in entries.items():
+        path = paths.get(name, (name,))
         if type(path) is not tuple or not 0 < len(path) < limits.DEPTH or any(type(s) not in (str, int) for s in path):
             raise _malformed(index, "it has a key that is not a name")
-        if type(entry) is not Opaque or not entry.pickled_class.endswith(".BytesStorageMetadata"):
-            _put(index, tree, path, _tensor(index, name, entry, windows, chunks))
-        elif any(nested.is_extra_state(str(step)) for step in path):  # Other values are of no use to us.
-            _put(index, tree, path, _window(index, windows, name, None).parse().tree)
+        is_bytes = type(some[0]) is Opaque and some[0].pickled_class.endswith(".BytesStorageMetadata")
+        if path in values:
+            raise _malformed(index, f"it has two values named {name}")
+        values[path] = _window(index, windows, name, None) if is_bytes else _tensor(index, name, some, windows, chunks)
     for last in {chunk.window.path: chunk for chunk in sorted(chunks, key=lambda chunk: chunk.window.start)}.values():
         last.parsed  # noqa: B018
-    catalog = nested.catalog_of(str(folder), _with_lists(tree), key, torch_file.as_stored)
+    catalog = _catalog(str(folder), functools.partial(_tree, index, values), key)
     catalog.facts = Facts("torch.distributed.checkpoint", shards=len({w.path for w in windows.values()}))
-    for outer, inner in tree.items() if key is None else ():
-        if len(tree) == 1 and isinstance(inner, dict) and "model" in inner and len(inner) > 1:
-            catalog.notes.append(f"{folder} has its model inside {outer!r}: key='{outer}.model' picks it.")
     catalog.checks = [chunk.check for chunk in chunks]
     catalog.config_dirs = [folder]
+    return catalog
+
+
+def _tree(index: File, values: dict[_Path, Any], is_wanted: Callable[[_Path], bool]) -> Any:
+    """Each value that is no tensor takes a read, so one that is not wanted is None."""
+    tree: dict[Any, Any] = {}
+    for path, value in values.items():
+        _put(index, tree, path, (value.parse().tree if is_wanted(path) else None) if type(value) is _Window else value)
+    return _with_lists(tree)
+
+
+def _catalog(label: str, tree_with: Callable[[Callable[[_Path], bool]], Any], key: str | None) -> Catalog:
+    """The model's tensors, and the way to the training state beside them."""
+    tree, outer = tree_with(lambda path: any(nested.is_extra_state(str(step)) for step in path)), None
+    if key is not None or not isinstance(tree, dict):
+        return nested.catalog_of(label, tree, key, torch_file.as_stored)
+    for name, inner in tree.items() if len(tree) == 1 else ():  # As in PyTorch's recipe, which has an AppState.
+        if isinstance(inner, dict) and "model" in inner and len(inner) > 1:
+            tree, outer = inner, name
+    optimizers = [name for name, value in tree.items() if optimizer.is_optimizer(value)]
+    model = next((name for name in nested.USUAL_KEYS if isinstance(tree.get(name), dict)), None)
+    # torchtitan has the model's tensors at the top.
+    weights = {k: v for k, v in tree.items() if isinstance(v, StoredTensor) or nested.is_extra_state(str(k))}
+    catalog = nested.catalog_of(
+        label, weights if optimizers and weights and not model else tree, None, torch_file.as_stored
+    )
+    taken = {*optimizers, *([model] if model else weights)}
+
+    def training() -> Training[StoredTensor]:
+        whole = tree_with(lambda _: True)
+        whole = whole if outer is None else whole[outer]
+        others = {name: value for name, value in whole.items() if name not in taken}
+        return optimizer.training_of(label, catalog.tensors, whole[optimizers[0]], others)
+
+    catalog.training = training if len(optimizers) == 1 else None
     return catalog
 
 
 class _Window(File):
     """Some bytes of a file, as a file."""
 
-    def __init__(self, file: File, start: int, size: int) -> None:
+    def __init__(self, file: File, start: int, size: int, tails: dict[object, Catalog]) -> None:
         file.require(start + size)
         super().__init__(Description(file.path, (file.version, size, start)))
-        self._file, self.start = file, start
+        self._file, self.start, self._tails = file, start, tails
+
+    def tensor(self, name: str) -> torch_file.TorchFile:
+        """In the safetensors serialization, all of a file's tensors point to one such file at its end."""
+        place = self.path, self.start
+        if place not in self._tails:
+            tail = _Window(self._file, self.start, self._file.size - self.start, {})
+            if not safetensors_file.is_safetensors(tail.read(0, min(16, tail.size))):
+                return self.parse()
+            self._tails[place] = safetensors_file.read(tail)
+        return torch_file.TorchFile(self, self._tails[place].tensors.get(name), Facts())
 
     def read_into(self, position: int, into: memoryview) -> None:
         self.require(position + len(into))
@@ -66,8 +124,8 @@ class _Window(File):
     def parse(self) -> torch_file.TorchFile:
         if self.read(0, len(archive.MAGIC)) != archive.MAGIC:
             raise CheckpointError(
-                f"{self.path} doesn't hold what {METADATA_NAME} says at byte {self.start:,}. It is damaged, from "
-                "another save, or not in the default serialization format. Copy or save it again."
+                f"{self.path} doesn't hold what {METADATA_NAME} says at byte {self.start:,}. It is damaged, or "
+                "from another save. Copy or save it again."
             )
         return torch_file.parse(self)
 
@@ -84,7 +142,7 @@ class _Chunk(StoredTensor):
 
     @functools.cached_property
     def parsed(self) -> torch_file.TorchFile:
-        tensor = (saved := self.window.parse()).tree
+        tensor = (saved := self.window.tensor(self._name)).tree
         if not isinstance(tensor, StoredTensor) or (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
             raise CheckpointError(
                 f"{self.window.path} doesn't hold the chunk of {self._name} that {METADATA_NAME} describes. "
@@ -134,6 +192,7 @@ def _windows(files: Files, index: File, places: dict[Any, Any]) -> _Windows:
         )
     opened = {name: files.open(folder / name) for name in names}
     windows: _Windows = {}
+    tails: dict[object, Catalog] = {}
     for key, place in places.items():
         if place.state.get("transform_descriptors"):
             raise UnsupportedError(
@@ -144,7 +203,7 @@ def _windows(files: Files, index: File, places: dict[Any, Any]) -> _Windows:
         name = _field(index, about, "fqn", str)
         origin = None if about.state.get("offset") is None else _field(index, about, "offset", tuple)
         start, size = _field(index, place, "offset", int), _field(index, place, "length", int)
-        windows[name, origin] = _Window(opened[place.state["relative_path"]], start, size)
+        windows[name, origin] = _Window(opened[place.state["relative_path"]], start, size, tails)
     return windows
 
 
@@ -154,13 +213,14 @@ def _window(index: File, windows: _Windows, name: str, origin: Shape | None) -> 
     return windows[name, origin]
 
 
-def _tensor(index: File, name: str, entry: object, windows: _Windows, chunks: list[_Chunk]) -> StoredTensor:
+def _tensor(index: File, name: str, entries: list[Any], windows: _Windows, chunks: list[_Chunk]) -> StoredTensor:
+    entry = entries[0]
     shape, properties = _field(index, entry, "size", tuple), _field(index, entry, "properties", Opaque).state
     kind = properties.get("dtype") if type(properties) is dict else type(properties) is tuple and (*properties, None)[0]
     dtype = kind.pickled_class.removeprefix("torch.") if type(kind) is Global else ""
     if dtype not in ITEMSIZE:
         raise _malformed(index, f"the dtype of {name} is unknown to zeroload")
-    listed = _field(index, entry, "chunks", list)
+    listed = [chunk for one in entries for chunk in _field(index, one, "chunks", list)]
     # Replicas may list one chunk twice.
     extents = sorted({(_field(index, one, "offsets", tuple), _field(index, one, "sizes", tuple)) for one in listed})
     if not tiles(shape, extents):
@@ -200,4 +260,4 @@ def _malformed(index: File, cause: str) -> CheckpointError:
     )
 
 
-FORMAT = FolderFormat(lambda names: METADATA_NAME in names, _read)
+FORMAT = FolderFormat(_recognises, _read)

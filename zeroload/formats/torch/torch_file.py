@@ -129,6 +129,8 @@ def as_stored(value: object) -> StoredTensor | None:
         return value
     if type(value) is _Unreadable:
         raise UnsupportedError(value.reason)
+    if type(value) is RankPart:
+        raise UnsupportedError("it is one rank's part of a DTensor; pass the folder that has every rank's file")
     if type(value) is Opaque:
         name = value.pickled_class
         if name.startswith("torch.") and "._rebuild" in name:
@@ -150,6 +152,15 @@ def _holds_a_tensor(value: Opaque) -> bool:
         if isinstance(item, (dict, list, tuple)):
             queue += itertools.islice(item.values() if isinstance(item, dict) else item, _VALUES_SEARCHED - len(queue))
     return any(isinstance(item, StoredTensor) for item in queue)
+
+
+@dataclass(frozen=True, eq=False)
+class RankPart:
+    """A DTensor, as one rank has pickled it."""
+
+    shape: tuple[int, ...]
+    values: Any
+    spec: Any
 
 
 @dataclass(frozen=True)
@@ -246,6 +257,10 @@ class _Rebuilder:
     def _subclass(self, function: Any, kind: Any, args: Any, state: Any) -> Any:
         if type(function) is Global and "_rebuild_from_type" in function.pickled_class:
             raise TypeError("a subclass of a subclass")
+        match kind, args, state:
+            case Global(pickled_class=name), (_, _, shape, *_), (_, {"_local_tensor": values, "_spec": spec}):
+                if name.endswith(".DTensor") and limits.is_shape(shape):
+                    return RankPart(tuple(shape), values, spec)
         tensor = self.unpickler.call(function, args)
         if type(state) is dict and "numpy" in state and type(tensor) is View and not (tensor.offset or tensor.strides):
             return Marked(tensor, state["numpy"])

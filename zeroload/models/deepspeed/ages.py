@@ -17,6 +17,7 @@ import torch
 from zeroload.core.runs import Run
 from zeroload.core.training import AGES_KEY
 from zeroload.models.deepspeed.optimizers import FlatGroup
+from zeroload.transfer.memory import local
 
 _ATTRIBUTE = "_zeroload_ages"
 
@@ -80,24 +81,25 @@ class _Hooks:
         self.ages: dict[torch.Tensor, list[Age]] = {}
         self.moments: dict[torch.Tensor, set[str]] = {}
         # A stack, since hooks run again where a subclass calls its base's `step`.
-        self._steps: list[tuple[list[dict[str, Any]], list[_Views]]] = []
+        self._steps: list[tuple[list[dict[str, Any]], list[dict[str, Any]], list[_Views]]] = []
         optimizer.register_step_pre_hook(self._split)
         optimizer.register_step_post_hook(self._join)
         optimizer.register_state_dict_post_hook(self._save)
         optimizer.register_load_state_dict_pre_hook(self._load)
 
     def _split(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        groups, made = [], []
+        groups, made, firsts = [], [], []
         for group in optimizer.param_groups:
             apart = dict.fromkeys(one for one in group["params"] if one in self.ages and one.grad is not None)
             groups.append(group | {"params": [one for one in group["params"] if one not in apart]} if apart else group)
+            firsts.append(groups[-1])
             for memory in apart:
                 if not optimizer.state.get(memory):  # The user has cleared it, so all are of one age again.
                     self.ages[memory] = []
                 views = list(self._views(optimizer, memory)) if self.ages[memory] else []
                 groups += [group | {"params": list(one.runs)} for one in views] or [group | {"params": [memory]}]
                 made += views
-        self._steps.append((optimizer.param_groups, made))
+        self._steps.append((optimizer.param_groups, firsts, made))
         optimizer.param_groups = groups
         if made and kwargs.get("bf16_copy"):
             runs = {view: run for one in made for view, run in one.runs.items()}
@@ -107,9 +109,10 @@ class _Hooks:
     def _views(self, optimizer: Any, memory: Any) -> Iterator[_Views]:
         state, keys = optimizer.state[memory], self.moments[memory]
         own = {key: value for key, value in state.items() if key not in keys and not _is_like(value, memory)}
-        rest = gaps((stretch.run for age in self.ages[memory] for stretch in age.stretches), memory.numel())
+        numel = local(memory).numel()
+        rest = gaps((stretch.run for age in self.ages[memory] for stretch in age.stretches), numel)
         for age in (None, *self.ages[memory]):
-            runs = gaps(gaps((one.run for one in age.stretches), memory.numel()), memory.numel()) if age else rest
+            runs = gaps(gaps((one.run for one in age.stretches), numel), numel) if age else rest
             scalars, views = age.scalars if age else own, {}
             # A rank that has none of these elements must count the step too.
             for run in runs or [Run(0, 0)]:
@@ -121,7 +124,9 @@ class _Hooks:
             yield _Views(memory, age, views)
 
     def _join(self, optimizer: Any, *_: object) -> None:
-        optimizer.param_groups, made = self._steps.pop()
+        optimizer.param_groups, firsts, made = self._steps.pop()
+        for group, stepped in zip(optimizer.param_groups, firsts, strict=True):  # Some count their steps there.
+            group.update(stepped, params=group["params"])
         for memory, age, runs in made:
             state, keys = optimizer.state[memory], self.moments[memory]
             for view, run in runs.items():
@@ -166,6 +171,7 @@ def _is_like(value: object, memory: torch.Tensor) -> bool:
 
 def _view(tensor: torch.Tensor, run: Run) -> torch.Tensor:
     """Of a tensor that is not flat, a run is whole rows. An empty run gets a new element: kernels skip empty ones."""
+    tensor = local(tensor)
     if not run.length:
         return tensor.new_zeros(1)
     row = tensor.numel() // len(tensor)

@@ -91,8 +91,8 @@ class DeepSpeed(Backend):
         if self.unreachable:
             raise self.unreachable
 
-    def steps_taken(self) -> list[int]:
-        return [engine.global_steps for engine in self.engines]
+    def steps_taken(self) -> int:
+        return sum(engine.global_steps for engine in self.engines)
 
     def find_partitions(self) -> None:
         """Again, if the description is older than an `offload_states`."""

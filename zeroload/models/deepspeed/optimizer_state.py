@@ -1,13 +1,14 @@
 """The inner optimizer's state: what form it has, reading it, and making room to restore it.
 
 Optimizers make their state at their first step, so there may be none to look at. We learn its form from a second
-instance of the class, which takes one step on a tiny parameter.
+instance of the class, which takes one step on a small parameter.
 """
 
 from __future__ import annotations
 
 import copy
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,14 +23,21 @@ from zeroload.models.deepspeed import ages, nvme
 from zeroload.models.deepspeed.ages import Age, Stretch
 from zeroload.models.deepspeed.optimizers import FlatGroup
 from zeroload.models.deepspeed.partitions import is_partitioned
+from zeroload.transfer.memory import local
 
 _FUSED_ADAM = "deepspeed.ops.adam.fused_adam"
-_MUON = "MuonWithAuxAdam"
+MUON = "MuonWithAuxAdam"
 _DEEPSPEED_ADAMS = {_FUSED_ADAM, "deepspeed.ops.adam.cpu_adam"}
+# 8-bit optimizers keep smaller parameters' state in fp32.
+_PROBE_SHAPE = (64, 65)
 # These choose an implementation or are labels, and don't change what it computes.
 _IMPLEMENTATION = ("params", "step", "foreach", "fused", "capturable", "differentiable", "param_names", "name")
 # At stage 3, `offload_states` keeps each moment's host buffer in the state, and `reload_states` copies from there.
 _OFFLOADED = "_offload_buffer"
+
+
+class NotSplittable(UnsupportedError):
+    """An optimizer's state is not one value for each element, and some numbers."""
 
 
 @dataclass
@@ -41,6 +49,8 @@ class StateSchema:
     """An example of each, for its type and device."""
     made_at_once: dict[str, Any] = field(default_factory=dict)
     """The state that the constructor makes, if it does."""
+    progress: tuple[str, ...] = ()
+    """The keys of its parameter group that are state, and no settings."""
 
     @property
     def first_scalars(self) -> Scalars | None:
@@ -71,6 +81,14 @@ def schemas_of(flats: Iterable[FlatGroup]) -> dict[FlatGroup, StateSchema]:
     return schemas
 
 
+def schemas_for_reset(flats: Iterable[FlatGroup]) -> dict[FlatGroup, StateSchema]:
+    schemas = schemas_of(flats)
+    for flat in (flat for flat, schema in schemas.items() if schema.progress):
+        raise _other_state(flat.optimizer, "counts its steps by the parameter group")
+    read(schemas)
+    return schemas
+
+
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     def number(value: Any) -> Any:
         return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
@@ -90,11 +108,14 @@ def read(schemas: Mapping[FlatGroup, StateSchema]) -> dict[FlatGroup, State]:
 
 def _read(flat: FlatGroup, schema: StateSchema) -> State:
     moments, scalars = {}, {}
+    if flat.covered is not None and not flat.optimizer.state.get(flat.memory):  # A rank may never make any.
+        clear(flat, schema)
     for key, value in flat.optimizer.state.get(flat.memory, {}).items():
-        if key in schema.moments and isinstance(value, torch.Tensor) and value.shape == flat.memory.shape:
+        if key in schema.moments and isinstance(value, torch.Tensor) and value.shape == flat.moment_shape:
             moments[key] = value
         elif key in schema.scalars:
-            scalars[key] = value
+            # Adafactor's is of this rank's elements, and each step computes it before it uses it.
+            scalars[key] = 0.0 if (schema.kind, key) == ("Adafactor", "RMS") else value
         elif value is not None and not str(key).endswith(_OFFLOADED):
             raise _other_state(flat.optimizer, f"keeps {key!r}")
     by_age = ((age, ages.numbers(age.scalars) or None) for age in ages.of(flat) or ())
@@ -162,20 +183,23 @@ def prepare(
     absent = [key for key in schema.moments if not isinstance(state.get(key), torch.Tensor)]
     if flat.swapped:
         flat.swapped.add_state(state, absent)
+    if flat.covered is not None:
+        state.update({key: schema.moments[key].new_empty(flat.moment_shape) for key in absent})
+        filled, absent = [flat.covered[run.offset] for run in filled if run.length], []
     for key in () if flat.swapped else absent:
         state[key] = torch.empty_like(memory, dtype=schema.moments[key].dtype, device=_home(flat))
         if "optim_states" in flat.offloaded and is_partitioned(flat.pieces[0][0]):
             state[key + _OFFLOADED] = state[key].detach()
-    gaps = ages.gaps(filled, flat.swapped.numel if flat.swapped else memory.numel())
     for key, start in schema.moments.items():
+        gaps = ages.gaps(filled, flat.swapped.numel if flat.swapped else local(state[key]).numel())
         if gaps and not memory.is_contiguous():
-            state[key].copy_(start)
+            local(state[key]).copy_(start)
             continue
         for gap in gaps:
             if flat.swapped:
                 nvme.fill(flat.swapped.file_of(state[key]), gap, start.to(state[key].dtype))
             else:
-                state[key].view(-1)[gap.offset : gap.stop].copy_(start)
+                local(state[key]).view(-1)[gap.offset : gap.stop].copy_(start)
     return state
 
 
@@ -205,25 +229,38 @@ def _form(flat: FlatGroup) -> StateSchema:
     optimizer = flat.optimizer
     if any(group.get("use_muon") for group in optimizer.param_groups):
         return _muon_form(flat)
-    return _schema_in(optimizer, optimizer.param_groups[flat.group], flat.memory)
+    return _schema_in(optimizer, optimizer.param_groups[flat.group], local(flat.memory))
 
 
 def _muon_form(flat: FlatGroup) -> StateSchema:
-    """DeepSpeed keeps the momentum itself, and only at stage 3 like the master. The other groups are an Adam's."""
+    """DeepSpeed keeps the momentum itself. The other groups are an Adam's."""
     optimizer, memory = flat.optimizer, flat.memory
-    group, is_stage3 = optimizer.param_groups[flat.group], all(is_partitioned(one) for one, _ in flat.pieces)
-    momentum = optimizer.state.get(memory, {}).get("momentum_buffer")
-    is_known = getattr(momentum, "shape", None) == memory.shape or not group["use_muon"]
-    if type(optimizer).__name__ != _MUON or not is_stage3 or flat.swapped or not is_known:
-        raise UnsupportedError(
-            "zeroload can carry the state of DeepSpeed's Muon only at stage 3, and not on NVMe. Use DeepSpeed's "
-            "save_checkpoint and load_checkpoint, or for the weights alone, zeroload.save and zeroload.load."
-        )
+    group = optimizer.param_groups[flat.group]
+    if type(optimizer).__name__ != MUON or flat.swapped:
+        raise _other_state(optimizer, "is not DeepSpeed's own Muon, or is on NVMe")
     if group["use_muon"]:
-        first = {"momentum_buffer": momentum.new_zeros(())}
-        return StateSchema(_MUON, first, {}, made_at_once=first)
+        first = {"momentum_buffer": _first_momentum(flat)}
+        return StateSchema(MUON, first, {}, made_at_once=first)
     adam = getattr(optimizer, "aux_optimizer", None)
-    return replace(_schema_in(adam, group, memory) if adam else _adam_form(memory.new_zeros(())), kind=_MUON)
+    return replace(_schema_in(adam, group, memory) if adam else _adam_form(memory.new_zeros(())), kind=MUON)
+
+
+def _first_momentum(flat: FlatGroup) -> torch.Tensor:
+    """One element of it. It lies like the master, except at stages 1 and 2 without offload."""
+    zero, memory = flat.wrapper, flat.memory
+    if all(is_partitioned(one) for one, _ in flat.pieces):
+        momentum = flat.optimizer.state.get(memory, {}).get("momentum_buffer")
+        if getattr(momentum, "shape", None) == memory.shape:
+            return momentum.new_zeros(())
+    elif hasattr(zero, "params_in_partition") and not zero.cpu_offload:
+        own = [one for one, piece in flat.pieces if piece.run.length]
+        if [*map(id, own)] == [*map(id, zero.params_in_partition[flat.group])]:
+            flat.cover_whole_parameters()
+            is_wide = getattr(zero, "use_grad_accum_attribute", False)
+            return memory.new_zeros((), dtype=zero.gradient_accumulation_dtype if is_wide else zero.dtype)
+    elif memory.dim() > 1 or hasattr(zero, "_apply_muon_updates_cpu_offload") or hasattr(zero, "_uses_muon"):
+        return memory.new_zeros(())
+    raise _other_state(flat.optimizer, "has its momentum in a place that zeroload doesn't know")
 
 
 def _adam_form(zero: torch.Tensor) -> StateSchema:
@@ -239,7 +276,7 @@ def _schema_in(optimizer: Any, group: dict[str, Any], memory: torch.Tensor) -> S
         if kind is torch.optim.Optimizer:
             break
         # Zero, so that weight decay adds nothing to the state.
-        parameter = memory.new_zeros((2, 3) if memory.dim() > 1 else (3,)).requires_grad_()
+        parameter = memory.new_zeros(_PROBE_SHAPE if memory.dim() > 1 else (math.prod(_PROBE_SHAPE),)).requires_grad_()
         accepted = inspect.signature(kind).parameters
         try:
             second = kind(
@@ -257,11 +294,13 @@ def _schema_in(optimizer: Any, group: dict[str, Any], memory: torch.Tensor) -> S
 
 def _watch_a_step(optimizer: Any, second: Any, parameter: torch.Tensor) -> StateSchema:
     def outside_state() -> object:
-        return hyperparameters(second.param_groups[0]), second.param_groups[0].get("step"), simple_values(vars(second))
+        own = {key: value for key, value in simple_values(vars(second)).items() if type(value) is not bool}
+        return second.param_groups[0].get("step"), own, [key for key in second.state if key is not parameter]
 
     made_at_once, before = copy.deepcopy(second.state.get(parameter, {})), outside_state()
-    parameter.grad = torch.zeros_like(parameter)
+    settings, parameter.grad = hyperparameters(second.param_groups[0]), torch.zeros_like(parameter)
     try:
+        getattr(second, "train", lambda: None)()  # A schedule-free optimizer steps only in this mode.
         second.step()
     except Exception as error:
         raise _other_state(optimizer, f"fails a plain step() ({error})") from error
@@ -269,6 +308,10 @@ def _watch_a_step(optimizer: Any, second: Any, parameter: torch.Tensor) -> State
         raise _other_state(optimizer, "keeps progress outside its `state`")
     is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
     schema = StateSchema(ADAM if is_adam else type(optimizer).__name__, {}, {}, made_at_once)
+    if changed := {key for key, one in hyperparameters(second.param_groups[0]).items() if one != settings.get(key)}:
+        # One step doesn't move all of its counters. What the constructor doesn't take is no setting.
+        unsettable = hyperparameters(second.defaults).keys() - inspect.signature(type(second)).parameters.keys()
+        schema.progress = tuple(sorted(changed | unsettable))
     for key, value in second.state[parameter].items():
         if isinstance(value, torch.Tensor) and value.shape == parameter.shape and str(key).isidentifier():
             schema.moments[key] = value.detach().flatten()[0]
@@ -279,9 +322,9 @@ def _watch_a_step(optimizer: Any, second: Any, parameter: torch.Tensor) -> State
     return schema
 
 
-def _other_state(optimizer: Any, what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"The optimizer {type(optimizer).__name__} {what}, and zeroload can carry only state that is one value for "
-        "each element, or a single number. For the weights alone, use zeroload.load and zeroload.save, without "
-        "reset_optimizer or resumable."
+def _other_state(optimizer: Any, what: str) -> NotSplittable:
+    return NotSplittable(
+        f"The optimizer {type(optimizer).__name__} {what}, so zeroload can't divide its state by parameter. Nothing "
+        "was changed. Such state resumes only from a resumable save in the same set-up, and can't be reset. For the "
+        "weights alone, use zeroload.load without reset_optimizer."
     )

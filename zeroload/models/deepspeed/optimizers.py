@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from zeroload.core.errors import UnsupportedError
-from zeroload.core.runs import Placement, Run
+from zeroload.core.runs import Placement, Run, as_ranks
 from zeroload.models.deepspeed import nvme
 from zeroload.models.deepspeed.partitions import Groups, is_partitioned, offloaded_states
 from zeroload.transfer.buffers import Piece
+from zeroload.transfer.memory import local
 
 
 @dataclass(eq=False)
@@ -31,10 +32,32 @@ class FlatGroup:
     swapped: nvme.SwappedGroup | None = None
     offloaded: set[str] = field(default_factory=set)
     """What `offload_states` has moved to the host."""
+    wrapper: Any = None
+    """DeepSpeed's optimizer around the inner one."""
+    covered: dict[int, Run] | None = None
+    """Set if a moment holds all of each parameter that this rank has any of: where each lies, by its piece's start."""
 
-    def moment(self, piece: Piece, memory: torch.Tensor) -> Piece:
-        """A parameter's piece of one of the optimizer's per-element tensors."""
-        return piece._replace(memory=memory, file=self.swapped.file_of(memory) if self.swapped else None)
+    @property
+    def moment_shape(self) -> tuple[int, ...]:
+        return self.memory.shape if self.covered is None else (sum(run.length for run in self.covered.values()),)
+
+    def moment(self, piece: Piece, memory: torch.Tensor, numel: int, writing: bool) -> Piece:
+        """The piece of one of the optimizer's per-element tensors, for a parameter of `numel` elements."""
+        piece = piece._replace(memory=local(memory), file=self.swapped.file_of(memory) if self.swapped else None)
+        if self.covered is None or not numel:
+            return piece
+        own = self.covered[piece.start] if piece.run.length else Run(0, 0)
+        if not writing:
+            return piece._replace(start=own.offset + piece.run.offset)
+        holders = as_ranks([rank for rank, _ in piece.placement.holders(Run(0, numel))])
+        return Piece(Placement(holders), Run(0, own.length), memory, own.offset)
+
+    def cover_whole_parameters(self) -> None:
+        """As DeepSpeed's Muon does at stages 1 and 2."""
+        self.covered, done = {}, 0
+        for parameter, piece in self.pieces:
+            if piece.run.length:
+                self.covered[piece.start], done = Run(done, parameter.numel()), done + parameter.numel()
 
 
 def unknown(optimizer: Any) -> UnsupportedError | None:
@@ -55,7 +78,7 @@ def flat_groups(optimizer: Any, groups: Groups) -> list[FlatGroup]:
         return [_whole(optimizer, group, one, one, groups) for group, parameters in numbered for one in parameters]
     found, offloaded = list(_KINDS[type(optimizer).__name__](optimizer, groups)), offloaded_states(optimizer)
     for flat in found:
-        flat.offloaded = offloaded
+        flat.offloaded, flat.wrapper = offloaded, optimizer
     return found
 
 

@@ -31,7 +31,7 @@ class Groups:
 
     def ranks_of(self, group: Any) -> Ranks:
         if group not in self._known:
-            self._known[group] = self._numbered(_members(group))
+            self._known[group] = self.numbered(_members(group))
         return self._known[group]
 
     def partition(self, parameter: Any) -> tuple[Placement, Run]:
@@ -43,9 +43,9 @@ class Groups:
         return self._partitions[alike]
 
     def require_world(self) -> None:
-        self._numbered(_members(None))
+        self.numbered(_members(None))
 
-    def _numbered(self, members: list[int]) -> Ranks:
+    def numbered(self, members: list[int]) -> Ranks:
         if absent := sum(member not in self._numbers for member in members):
             raise UnsupportedError(
                 f"The model is split over {len(members)} ranks, and {absent} of them are not among the "

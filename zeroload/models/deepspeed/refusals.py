@@ -17,12 +17,12 @@ from zeroload.models.deepspeed.optimizers import FlatGroup
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.transfer.buffers import Piece
 from zeroload.transfer.device import is_freed
-from zeroload.transfer.memory import why_not_dense
+from zeroload.transfer.memory import local, why_not_dense
 
 _SPLIT_MODULES = {
     "deepspeed.inference.engine.InferenceEngine": "DeepSpeed's inference engine",
     "deepspeed.module_inject.layers.TensorParallelConv2d": "AutoTP's split convolutions",
-    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": "FSDP",
+    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": "FSDP before fully_shard",
 }
 _OTHER_SPLIT = "tensor parallelism other than AutoTP's"
 
@@ -42,11 +42,12 @@ def refuse_unsupported(
         if PIPELINE not in unsplit.layouts and any(_has_stages(getattr(owner, "mpu", None)) for owner in owners):
             yield "pipeline parallelism other than PipelineModule's"
 
-    tensors = list(tensors)
+    tensors = [(name, tensor if owners else local(tensor)) for name, tensor in tensors]
     if meta := [name for name, tensor in tensors if tensor.is_meta]:
         raise UnsupportedError(
             f"These tensors are on the meta device and have no data: {shorten(meta)}. Nothing was changed. Build the "
-            "model under deepspeed.zero.Init or with zeroload.hf.from_pretrained, so that no rank holds all of it."
+            "model under deepspeed.zero.Init or with zeroload.hf.from_pretrained, so that no rank holds all of it. "
+            "After fully_shard, load and resume give it memory."
         )
     if hollow := [name for name, tensor in tensors if _is_placeholder(name, tensor)]:
         raise UnsupportedError(
@@ -92,8 +93,8 @@ def _tensor_layout(tensor: Any, unsplit: Unsplit) -> str | None:
     if problem := why_not_dense(tensor):
         return f"a tensor that {problem}"
     marks = vars(tensor)
-    if "quant_state" in marks or "SCB" in marks or hasattr(marks.get("ds_tensor"), "ds_quant_scale"):
-        return "quantized weights"
+    if hasattr(marks.get("ds_tensor"), "ds_quant_scale"):
+        return "quantized partitions"
     if "ds_pipe_replicated" in marks and PIPELINE not in unsplit.layouts:
         return "a pipeline's layers without their PipelineModule"
     if id(tensor) in unsplit.explained:

@@ -21,8 +21,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from zeroload.core.errors import UnsupportedError
-from zeroload.core.training import Record
-from zeroload.formats.deepspeed import training
+from zeroload.core.training import Record, scheduler_steps
 
 Group = dict[str, Any]
 
@@ -87,7 +86,7 @@ def prepare_move(scheduler: Any, groups: list[Group], taken: int, steps: int) ->
 
 
 def _move(scheduler: Any, taken: int, steps: int) -> None:
-    position = training.scheduler_steps(vars(scheduler))
+    position = scheduler_steps(vars(scheduler))
     position = taken if position is None else position
     if position == steps:
         return
@@ -125,10 +124,10 @@ def _snapshot(scheduler: Any, groups: list[Group]) -> Callable[[], None]:
     return restore
 
 
-def restore_rates(engine: Any, inner: Any, saved: Sequence[Group | None], record: Record, default: Any) -> list[str]:
+def restore_rates(run: Any, inner: Any, saved: Sequence[Group | None], record: Record, default: Any) -> list[str]:
     """If this job has a schedule, put each group's rate where its `saved` group's was. Returns notes for the report.
 
-    `default` is the inner optimizer's own rate.
+    `run` has the `lr_scheduler` and the outer `optimizer`. `default` is the inner optimizer's own rate.
     """
     groups = inner.param_groups
     has_mark = inner not in _marked and any("initial_lr" in group for group in groups)
@@ -140,15 +139,15 @@ def restore_rates(engine: Any, inner: Any, saved: Sequence[Group | None], record
     own = [_values(group, move) for group, move in zip(groups, moves, strict=True)]
     if own == moves:
         return []
-    is_driven = has_mark or engine.lr_scheduler is not None or _has_scheduler(inner, engine.optimizer)
+    is_driven = has_mark or run.lr_scheduler is not None or _has_scheduler(inner, run.optimizer)
     has_state = any(map(_is_schedule, _nested(next(iter(record.client_states), {}).values())))
     if not is_driven and not (has_state and record.default_lr in (None, default)):
         return [_NOT_RESTORED] if inner in _marked else []
     for group, move in zip(groups, moves, strict=True):
         assign(group, move)
     if is_driven:
-        return [_RESTORED] if engine.lr_scheduler is None else []
-    _undo_unless_scheduled(engine, inner, moves, own)
+        return [_RESTORED] if run.lr_scheduler is None else []
+    _undo_unless_scheduled(run, inner, moves, own)
     return [_RESTORED + _AWAITED]
 
 
@@ -174,12 +173,12 @@ def _moved(group: Group, old: Group | None, record: Record, default: Any) -> Gro
     return move
 
 
-def _undo_unless_scheduled(engine: Any, inner: Any, moves: list[Group], own: list[Group]) -> None:
+def _undo_unless_scheduled(run: Any, inner: Any, moves: list[Group], own: list[Group]) -> None:
     """A scheduler may be made after `resume`, from the state in `client_state`. Only the next step can tell."""
     pending = list(zip(inner.param_groups, moves, own, strict=True))
 
     def before_step(*_: Any) -> None:
-        if pending and not _has_scheduler(inner, engine.optimizer):
+        if pending and not _has_scheduler(inner, run.optimizer):
             for group, move, values in pending:
                 if _values(group, move) == move:  # Else the loop has set it since.
                     assign(group, values)
@@ -208,7 +207,7 @@ def _has_scheduler(*optimizers: Any) -> bool:
 
 
 def _is_schedule(state: object) -> bool:
-    return type(state) is dict and training.scheduler_steps(state) is not None
+    return type(state) is dict and scheduler_steps(state) is not None
 
 
 def _nested(values: Iterable[Any]) -> Iterator[Any]:

@@ -156,7 +156,7 @@ def beyond_adapter(model: LiveModel, adapter: str, resumable: bool) -> dict[str,
         if getattr(base, "is_quantized", False):  # Some quantizers keep all the weights in buffers.
             return getattr(owner, "track_running_stats", False)
         # Those of transformers' own modules are constants, and inference engines refuse an adapter that has them.
-        return resumable or not type(owner).__module__.startswith("transformers.")
+        return resumable or not wrappers.own_class(owner).__module__.startswith("transformers.")
 
     found = {}
     for name in [*model.by_name, *model.with_extra_state("get_extra_state")]:
@@ -240,7 +240,8 @@ def side_files(model: LiveModel, adapter: str, beyond: Collection[str]) -> dict[
     has_base = all(name_in_file(model, name, adapter) in beyond for name in weights_under(model, [adapter]))
     if has_base and not adapter_configs.is_repeatable(base_change(model.module, adapter)):
         config.init_lora_weights = True  # Else PEFT would want the data that it was started with.
-    auto_mapping: dict[str, Any] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    kind = wrappers.own_class(base)
+    auto_mapping: dict[str, Any] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     auto_mapping = ({} if config.task_type else auto_mapping) | ({_BEYOND: sorted(beyond)} if beyond else {})
     config.auto_mapping = auto_mapping or None
     with tempfile.TemporaryDirectory() as folder:

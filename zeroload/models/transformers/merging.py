@@ -16,10 +16,13 @@ from zeroload.core import dtypes
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.runs import Placement
 from zeroload.models.model import LiveModel
+from zeroload.models.tensors import is_opaque, refuse_opaque
 from zeroload.models.transformers import adapters as peft_models
+from zeroload.models.wrappers import own_class
 from zeroload.transfer.tensors import Derived, Tensor
 
 _BLOCK_ELEMENTS = 1 << 20
+_ON_FLOATS = "To merge the adapter, save it, and load it onto the base in floating point."
 _WAY_OUT = "Save the adapter without merge_lora, and merge it with PEFT in a process that has the whole model."
 
 
@@ -45,18 +48,30 @@ def merged_state(
             held = layer._all_available_adapter_names()
             if due := [adapter for adapter in adapters if adapter in held and adapter not in layer.merged_adapters]:
                 _refuse_variants(prefix, layer, due)
-                where = model.by_name[f"{prefix}base_layer.weight"].tensor.device
+                weight = _weight_name(prefix, layer)
+                calculated = partial(_calculated, dtype, everyone, model.by_name[weight].tensor.device)
                 for adapter in due:
-                    _merge(state, prefix, layer, adapter, partial(_calculated, dtype, everyone, where))
+                    _merge(state, prefix, weight, layer, adapter, calculated)
     return {name: state[now] for name, now in names.items()}
+
+
+def _weight_name(prefix: str, layer: Any) -> str:
+    """Under `target_parameters`, a module has a wrapper for each of them, one inside the other."""
+    leaf, base = getattr(layer, "parameter_name", "weight"), layer.get_base_layer()
+    while layer is not base:
+        prefix, layer = f"{prefix}base_layer.", layer.base_layer
+    return prefix + leaf
 
 
 def _refuse_variants(prefix: str, layer: Any, adapters: list[str]) -> None:
     from peft.tuners import lora
 
     problem = None
-    if type(layer) not in (lora.Linear, lora.Embedding) or layer.base_layer is not layer.get_base_layer():
-        problem = f"a {type(layer).__name__} layer"
+    kind = own_class(layer)
+    refuse_opaque([f"{prefix}weight"] * is_opaque(getattr(layer.get_base_layer(), "weight", None)), _ON_FLOATS)
+    is_simple = kind in (lora.Linear, lora.Embedding) and layer.base_layer is layer.get_base_layer()
+    if not is_simple and kind is not lora.ParamWrapper:
+        problem = f"a {kind.__name__} layer"
     elif variants := {type(layer.lora_variant[name]).__name__ for name in adapters if name in layer.lora_variant}:
         if not variants <= {"DoraLinearVariant", "DoraEmbeddingVariant"}:
             problem = shorten(sorted(variants))
@@ -68,15 +83,18 @@ def _refuse_variants(prefix: str, layer: Any, adapters: list[str]) -> None:
         raise UnsupportedError(f"zeroload can't merge {problem}, at {prefix[:-1]}. {_WAY_OUT}")
 
 
-def _merge(state: dict[str, Any], prefix: str, layer: Any, adapter: str, calculated: Any) -> None:
+def _merge(state: dict[str, Any], prefix: str, weight: str, layer: Any, adapter: str, calculated: Any) -> None:
     is_embedding = adapter in layer.lora_embedding_A
     pattern = "{}lora_embedding_{}.{}" if is_embedding else "{}lora_{}.{}.weight"
     parts = [state[pattern.format(prefix, part, adapter)] for part in "AB"]
     if adapter in layer.lora_variant:
         parts.append(state[f"{prefix}lora_magnitude_vector.{adapter}.weight"])
-    weight, bias, scale = f"{prefix}base_layer.weight", f"{prefix}base_layer.bias", layer.scaling[adapter]
-    transposed = is_embedding or layer.fan_in_fan_out
-    state[weight] = calculated(partial(_weight, scale, transposed), state[weight], *parts)
+    bias, scale = f"{prefix}base_layer.bias", layer.scaling[adapter]
+    if len(state[weight].shape) == 3 and hasattr(layer, "parameter_name"):
+        function = partial(_experts, scale, not layer._did_swap_in_out_features)
+    else:
+        function = partial(_weight, scale, is_embedding or layer.fan_in_fan_out)
+    state[weight] = calculated(function, state[weight], *parts)
     if layer.lora_bias.get(adapter):
         state[bias] = calculated(partial(_bias, scale), state[bias], state[f"{prefix}lora_B.{adapter}.bias"])
 
@@ -112,6 +130,13 @@ def _weight(
             block *= (magnitude[rows] / torch.linalg.vector_norm(block, dim=1))[:, None]
         by_output[rows] = block
     return weight
+
+
+def _experts(scale: float, transposed: bool, weights: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """An expert's rows of A lie together, and its columns of B lie apart."""
+    for expert, rows in enumerate(a.chunk(len(weights))):
+        _weight(scale, transposed, weights[expert], rows, b[:, expert :: len(weights)])
+    return weights
 
 
 def _bias(scale: float, bias: torch.Tensor, added: torch.Tensor) -> torch.Tensor:

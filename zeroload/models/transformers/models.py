@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from zeroload.core.names import resolve_prefixes
+from zeroload.formats.folder import QUANTIZATION_KEY
+from zeroload.models.wrappers import own_class
 
 # Buffers that old checkpoints store and today's models compute.
 _COMPUTED_BUFFERS = ("rotary_emb.inv_freq", "position_ids")
@@ -78,12 +80,21 @@ def tied_again(model: Any, state: Mapping[str, Any]) -> set[str]:
     return {alias for alias in tie_aliases(model, state) if state.get(ties.get(alias)) is state[alias]}
 
 
-def side_files(model: Any, dtype: str | None, untied: bool = False) -> dict[str, bytes]:
+def without_quantization(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for part in configs(config):
+        vars(part).pop(QUANTIZATION_KEY, None)
+    return config
+
+
+def side_files(model: Any, dtype: str | None, untied: bool, is_quantized: bool) -> dict[str, bytes]:
     """The files that `save_pretrained` puts beside the weights, stating the dtype that is written."""
     if not is_transformers(model):
         return {}
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
+    # A model that was built from a quantized checkpoint's config still has its claim.
+    is_quantized = is_quantized or getattr(model, "is_quantized", False)
+    config = copy.deepcopy(model.config) if is_quantized else without_quantization(model.config)
+    config.architectures = [own_class(model).__name__]
     for part in configs(config):
         key = "dtype" if hasattr(part, "dtype") else "torch_dtype"  # The second, before 4.56.
         if dtype and (part is config or getattr(part, key)):

@@ -211,7 +211,7 @@ class OutgoingView:
     def side_files(self, dtype: str | None) -> dict[str, bytes]:
         if self.adapter:
             return peft_models.side_files(self._model, self.adapter, self._beyond)
-        return models.side_files(self._base, dtype, self.untied)
+        return models.side_files(self._base, dtype, self.untied, self._model.is_quantized)
 
     def _with_the_rest(self, adapter: str, state: dict[str, Any]) -> dict[str, Any]:
         picked = peft_models.adapter_state(self._model, self._executor, state, adapter)

@@ -25,7 +25,8 @@ from zeroload.core.runs import Placement
 from zeroload.core.training import Training
 from zeroload.formats import detect, hub, nested, plain
 from zeroload.formats.folder import ALL_POINTS, TRAINER_STATE_NAME
-from zeroload.models.deepspeed import engines, partitions
+from zeroload.formats.quantized import schemes
+from zeroload.models.deepspeed import engines
 from zeroload.models.shadow import Shadow, describe
 from zeroload.models.state import ModelState, StateOptions
 from zeroload.models.transformers import adapters
@@ -190,12 +191,14 @@ def _read(call: Call, path: Location | None, wanted: _Wanted) -> Finding:
 
 def _found(call: Call, catalog: Catalog, training: Training[StoredTensor] | None) -> Finding:
     advice = None
+    if catalog.quantization and not call.model.is_quantized:
+        catalog = schemes.dequantized(catalog)
     if catalog.files and call.method == "auto":
         advice = buckets.why_exchange(
             call.group.size,
             len(catalog.tensors),
             (stored.nbytes for stored in catalog.tensors.values()),
-            partitioned=any(partitions.is_partitioned(tensor.tensor) for tensor in call.model.tensors),
+            partitioned=any(tensor.shards[0].weight.placement.share for tensor in call.model.tensors),
             remote=catalog.files.is_remote,
             saved_in_slices=(catalog.facts.format, catalog.facts.stage) == ("DeepSpeed", 3),
         )
@@ -209,8 +212,9 @@ def _open_model(call: Call, source: Any) -> Catalog[Tensor]:
     call.live_sources |= {source: tensor for tensor, source in state.readings.items()}
     catalog = Catalog(
         f"the source model ({type(model.module).__name__})",
-        {name: tensor.source for tensor in state.tensors for name in tensor.names},
+        {name: tensor.source for tensor in state.tensors for name in tensor.names if name not in state.opaque},
         state.extra_state,
+        dict.fromkeys(state.opaque, "bitsandbytes has quantized it"),
         facts=Facts(updates=model.updates),
         versions=state.versions,
         adapter_configs={name: settings_of(config) for name, config in adapters.configs(model.module).items()},

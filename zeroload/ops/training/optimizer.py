@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.core.reports import ResumeReport
 from zeroload.core.runs import Run
-from zeroload.core.training import ADAM, Record, Scalars, StateGroup, Training
+from zeroload.core.training import ADAM, VERBATIM, Record, Scalars, StateGroup, Training
 from zeroload.models.deepspeed import optimizer_state
 from zeroload.models.deepspeed.ages import Stretch
+from zeroload.models.deepspeed.optimizer_state import StateSchema
 from zeroload.models.deepspeed.optimizers import FlatGroup
-from zeroload.models.deepspeed.training import LiveTraining
 from zeroload.models.tensors import LiveTensor, Shard
+from zeroload.models.training import LiveTraining
 from zeroload.ops.call import Call
 from zeroload.ops.matching import Pair, refuse_overflow
 from zeroload.transfer.buffers import Piece
+from zeroload.transfer.memory import local
 from zeroload.transfer.tensors import Move, Tensor
 
 
 class Moments:
     """The per-element state as live pieces, which all ranks list alike though each has only its own."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, writing: bool) -> None:
+        self._call, self._writing = call, writing
         self._dtypes: dict[tuple[str, str], torch.dtype] = {}
         self._own: dict[tuple[int, str], tuple[FlatGroup, torch.Tensor]] = {}
 
@@ -41,7 +44,7 @@ class Moments:
     def of_all_ranks(self) -> Iterator[tuple[str, str, LiveTensor, Callable[[Shard], list[Piece]]]]:
         """Collective. Each name and key, with the tensor, and what gives a shard's piece of that moment."""
         call = self._call
-        call.executor.watch(memory for _, memory in self._own.values())
+        call.executor.watch(local(memory) for _, memory in self._own.values())
         found = call.model.of_all_ranks(call.group, "the optimizer's state", self._dtypes)
         for (name, key), dtype in {moment: dtype for some in found for moment, dtype in some.items()}.items():
             yield name, key, call.model.by_name[name], partial(self._pieces, key, dtype)
@@ -50,7 +53,7 @@ class Moments:
         if not (piece := shard.updated):
             return []
         if own := self._own.get((id(piece.memory), key)):
-            return [own[0].moment(piece, own[1])]
+            return [own[0].moment(piece, own[1], shard.numel, self._writing)]
         if piece.run.length:
             raise LookupError(f"the ranks that share a parameter disagree on whether it has {key}")
         return [piece._replace(memory=piece.memory.new_empty(0, dtype=dtype), file=None)]
@@ -78,7 +81,12 @@ def check(call: Call, live: LiveTraining, training: Training[Tensor], cohorts: C
         fits = saved.optimizer == live.kind
     if not fits:
         had = saved.optimizer or f"an optimizer with {shorten(saved.groups[0] if saved.groups else moments)}"
-        raise UnsupportedError(f"{label} was trained with {had}, and this engine has {live.kind}. {USE_LOAD}")
+        raise UnsupportedError(f"{label} was trained with {had}, and this job has {live.kind}. {USE_LOAD}")
+    if VERBATIM in saved.helpers:
+        return
+    if live.why_verbatim:
+        raise live.why_verbatim
+    optimizer_state.read(live.schemas)  # It raises if the steps so far have shown other state.
     has_scalars = any(cohort.scalars for cohort in saved.cohorts)
     for flat, schema in live.schemas.items():
         for name in (name for tensor, _ in call.model.updated_in(flat) for name in tensor.names if name in cohorts):
@@ -88,7 +96,7 @@ def check(call: Call, live: LiveTraining, training: Training[Tensor], cohorts: C
             needed = {*schema.moments, *(schema.scalars if scalars or not has_scalars else ())}
             if held and (lacking := needed - held):
                 raise UnsupportedError(
-                    f"This engine's {live.kind} needs {shorten(sorted(lacking))} for {name}, and {label} has only "
+                    f"This job's {live.kind} needs {shorten(sorted(lacking))} for {name}, and {label} has only "
                     f"{shorten(sorted(held))}. {USE_LOAD}"
                 )
 
@@ -99,14 +107,16 @@ def restore(
     training: Training[Tensor],
     cohorts: Cohorts,
     loaded: list[Pair],
+    saved_groups: Sequence[Mapping[str, Any] | None],
     report: ResumeReport,
 ) -> None:
     """A parameter goes on with its state only if it got its weights too, and for the rows that it got."""
     moments = training.moments
     runs = {pair.tensor: pair.run for pair in loaded}
-    restored, fresh = Moments(call), set()
+    restored, fresh = Moments(call, writing=True), set()
     for flat, schema in live.schemas.items():
         going_on, stretches = [], []
+        _restore_progress(flat, schema, saved_groups[flat.group] if loaded else None)
         for tensor, piece in call.model.updated_in(flat):
             name = next((name for name in tensor.names if name in cohorts and tensor in runs), None)
             sources = (
@@ -144,6 +154,12 @@ def restore(
         name for names in call.model.of_all_ranks(call.group, "what starts fresh", sorted(fresh)) for name in names
     }
     report.fresh_keys = [name for name in call.model.by_name if name in fresh]
+
+
+def _restore_progress(flat: FlatGroup, schema: StateSchema, saved: Mapping[str, Any] | None) -> None:
+    """A new group starts from the defaults, in the mode that the user has put it in."""
+    values = saved or {key: value for key, value in flat.optimizer.defaults.items() if type(value) is not bool}
+    flat.optimizer.param_groups[flat.group].update({key: values[key] for key in schema.progress if key in values})
 
 
 def _stretches(

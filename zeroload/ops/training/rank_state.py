@@ -27,7 +27,7 @@ from zeroload.models.tensors import LiveTensor
 from zeroload.ops.call import Call
 from zeroload.transfer import plan
 from zeroload.transfer.buffers import Buffer, Piece
-from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor, same_values
+from zeroload.transfer.memory import MemoryTensor, as_stored, as_tensor, is_dtensor, same_values
 from zeroload.transfer.tensors import Move, Tensor
 
 
@@ -111,7 +111,11 @@ def _restore_buffers(call: Call, batch: list[tuple[str, LiveTensor, Tensor]]) ->
 
 
 def _buffers(call: Call) -> list[LiveTensor]:
-    return [t for t in call.model.tensors if not t.is_parameter and t.sole_shard and math.prod(t.shape)]
+    return [
+        t
+        for t in call.model.tensors
+        if not (t.is_parameter or is_dtensor(t.tensor)) and t.sole_shard and math.prod(t.shape)
+    ]
 
 
 def _holders(buffer: LiveTensor) -> Ranks:

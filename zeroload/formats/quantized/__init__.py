@@ -1,0 +1,1 @@
+"""Checkpoints of quantized weights, read as the floating-point weights that they stand for."""
