@@ -17,6 +17,8 @@ nav:
       - docs/sharded-checkpoints.md
       - docs/deepspeed-checkpoints.md
       - docs/frameworks.md
+      - docs/quantized.md
+      - docs/fsdp.md
       - docs/clusters.md
       - docs/object-stores.md
       - docs/layouts.md

@@ -34,6 +34,8 @@ OWN_TESTS = [
     "deepspeed-checkpoints",
     "formats",
     "inference-engines",
+    "fsdp",
+    "quantized",
 ]
 
 

@@ -34,7 +34,7 @@ def describe(request, tmp_path):
         (A, None, {"tensor": A}),
         ({}, None, {}),
         ({"a": A, "epoch": 3, "config": {"size": [1]}}, None, {"a": A}),
-        *[({name: {"a": A}, "optimizer": {0: B}}, None, {"a": A}) for name in nested._USUAL_KEYS],
+        *[({name: {"a": A}, "optimizer": {0: B}}, None, {"a": A}) for name in nested.USUAL_KEYS],
         ({"model": {"size": 3}, "state_dict": {"a": A}}, None, {"a": A}),
         ({"model": A, "b": B}, None, {"model": A, "b": B}),
         ({"model": {"a": A}, "module": {"a": B}}, None, {"model.a": A, "module.a": B}),

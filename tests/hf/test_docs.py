@@ -7,11 +7,12 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from tests import test_lightning
-from tests.support import engines
+from tests.support import engines, quantized
 from tests.support import transformers_models as hf
 from tests.support.frameworks import accelerate_on_cpu, samples
 from tests.support.models import Net
 from tests.test_docs import as_a_script, examples, in_a_shell, recipe, run
+from zeroload import cli
 
 *TRANSFORMERS, LIGHTNING = examples("docs/frameworks.md")
 TEXT = "Put your own data here."
@@ -80,3 +81,30 @@ def lightning_example(folder, monkeypatch):
 def test_lightning_example(on_ranks, tmp_path):
     test_lightning.run(steps=2, save=tmp_path / "plain.ckpt")
     assert on_ranks(2, lightning_example, folder=tmp_path) == [(3, 2)] * 2
+
+
+def run_the_quantized_page(folder):
+    with as_a_script(folder):
+        for example in (*examples("docs/quantized.md"), examples("docs/quantized.md")[-1]):
+            with hf.without_deepspeed():
+                names = run(example, {})
+        return names["engine"].global_steps
+
+
+@pytest.mark.cpu_only
+def test_the_page_on_quantized_models(on_ranks, tmp_path, monkeypatch):
+    quantized.make("fp8 llama", tmp_path / "fp8_model")
+    assert on_ranks(2, run_the_quantized_page, folder=tmp_path) == [2, 2]
+    monkeypatch.chdir(tmp_path)
+    assert [cli.main(line.split()[1:]) for line in examples("docs/quantized.md", "sh")[0].splitlines()] == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("jobs")
+def test_the_page_on_fsdp_which_never_imports_deepspeed(base, tmp_path):
+    (script,), (commands,) = examples("docs/fsdp.md"), examples("docs/fsdp.md", "sh")
+    check = 'assert "deepspeed" not in sys.modules\nprint("resumed at", report and report.global_steps)\n'
+    (tmp_path / "fsdp.py").write_text(script + check)
+    assert "resumed at 2" in in_a_shell(tmp_path, commands)
+    trained, first = (AutoModelForCausalLM.from_pretrained(one) for one in (tmp_path / "fsdp_run", base))
+    assert 0 < (trained.lm_head.weight - first.lm_head.weight).abs().max() < 1e-3

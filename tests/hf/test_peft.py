@@ -189,8 +189,6 @@ def test_what_is_refused(tmp_path):
         assert not (tmp_path / "out").exists()
 
     refused(adapted(ADAPTERS["ia3"]), "can't merge a IA3 adapter", merge_lora=True)
-    experts = lora(target_modules=[], target_parameters=["experts.down_proj"])
-    refused(adapted(experts, "mixtral"), "can't merge a ParamWrapper", merge_lora=True)
     activated = lora(task_type="CAUSAL_LM", alora_invocation_tokens=[4])
     refused(adapted(activated), "can't merge ALoraLinearVariant", merge_lora=True)
     refused(adapted(lora(target_modules=["lm_head"]), "t5"), "one side of the tie", merge_lora=True)

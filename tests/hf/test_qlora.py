@@ -43,9 +43,9 @@ def start(source, setup, **options):
     ("setup", "settings"),
     [
         ("3-bf16", FOUR_BITS),
-        ("2-bf16", FOUR_BITS),
+        pytest.param("2-bf16", FOUR_BITS, marks=pytest.mark.slow),
         ("2-bf16", {"load_in_4bit": True}),
-        ("2-bf16", {"load_in_8bit": True}),
+        pytest.param("2-bf16", {"load_in_8bit": True}, marks=pytest.mark.slow),
     ],
 )
 def test_it_saves_loads_and_resumes(setup, settings, tmp_path):
@@ -93,7 +93,7 @@ def train(folder, out, stage, resume=None):
 
 
 @pytest.mark.ranks(2, hardware="cpu")
-@pytest.mark.parametrize("stage", [3, 2])
+@pytest.mark.parametrize("stage", [3, pytest.param(2, marks=pytest.mark.slow)])
 def test_under_the_trainer(stage, tmp_path):
     source = base(tmp_path)
     unbroken = train(tmp_path, "unbroken", stage)

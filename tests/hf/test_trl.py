@@ -7,6 +7,7 @@ import types
 from unittest import mock
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -166,7 +167,7 @@ def test_vllm_gets_what_trl_sends_it(kind):
 
 
 def test_what_we_cant_serve_is_left_to_trl(monkeypatch):
-    model = adapted(lora(target_modules=[], target_parameters=["q_proj.weight"]))
+    model = adapted(peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]))
     engines.initialize(model, "3-fp32")
     stock, methods = sent_to_vllm(model), dict(vars(vllm_generation.VLLMGeneration))
     monkeypatch.delattr(SyncRefModelCallback, "sync_target_model")

@@ -137,6 +137,7 @@ def no_mpi4py(bare, tmp_path):
     return bare | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
 
 
+@pytest.mark.slow
 def test_only_the_variables_of_srun_without_mpi4py_or_a_compiler(no_mpi4py):
     step = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 SLURM_STEP_NODELIST=localhost"
     job = free_port()  # Any number that tests which run side by side don't share.

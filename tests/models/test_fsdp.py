@@ -144,6 +144,7 @@ def test_every_verb_on_columns(layout, tmp_path):
     check_every_verb(layout, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4, hardware="cpu")
 @pytest.mark.parametrize("layout", ["hsdp", "fsdp+tp"])
 def test_every_verb_on_a_mesh_of_two_dimensions(layout, tmp_path):
@@ -224,7 +225,8 @@ class Factored(torch.optim.Optimizer):
             state |= {
                 key: state[key] + new if key in state else new for key, new in (("rows", rows), ("all", rows.sum()))
             }
-            one -= one.grad / (state["rows"] + state["all"] + 1e-6).sqrt() * self.param_groups[0]["lr"]
+            sizes = state["rows"].sum().full_tensor() + state["all"].full_tensor()
+            one -= one.grad * (self.param_groups[0]["lr"] / (sizes.item() + 1e-6) ** 0.5)
 
 
 @pytest.mark.ranks(3)

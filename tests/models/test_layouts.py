@@ -105,10 +105,9 @@ def test_on_two_ranks(case, tmp_path):
     every_verb(case, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4, hardware="stand-ins")
-@pytest.mark.parametrize(
-    "case", [*ON_FOUR, *(pytest.param(one, marks=pytest.mark.slow) for one in MORE_ON_FOUR)], ids=str
-)
+@pytest.mark.parametrize("case", [*ON_FOUR, *MORE_ON_FOUR], ids=str)
 def test_on_four_ranks(case, tmp_path):
     every_verb(case, tmp_path)
 

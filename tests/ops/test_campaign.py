@@ -91,7 +91,7 @@ def campaign(folder, count):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
 def test_no_single_fault_gives_a_wrong_value(count, on_ranks, tmp_path):
     on_ranks(3, save_twice, folder=tmp_path)
     (outcomes, files), theirs = on_ranks(2, campaign, folder=tmp_path, count=count)

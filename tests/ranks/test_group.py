@@ -239,6 +239,7 @@ def _lose_a_host():
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_host_that_goes_silent_is_noticed_long_before_the_timeout():
     pool = Pool(2)
     try:

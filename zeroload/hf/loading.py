@@ -65,7 +65,7 @@ def is_deepspeeds(trainer: Any, checkpoint: Path) -> bool:
 
 def resume_by_deepspeed(trainer: Any, checkpoint: Path) -> None:
     engine, is_peft = trainer.model_wrapped, adapters.has_adapters(trainer.model)
-    if len(adapters.configs(trainer.model)) > 1 and is_supported(engine, "the frozen adapters"):
+    if len(adapters.configs(trainer.model)) > 1 and is_supported(engine, "the frozen adapters", as_adapter=True):
         load_weights(trainer, checkpoint)
     stock.deepspeed_load_checkpoint(engine, str(checkpoint), load_module_strict=not is_peft)
     trainer._load_optimizer_and_scheduler(str(checkpoint))

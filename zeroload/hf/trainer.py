@@ -54,7 +54,7 @@ def _is_ours(self: Any, what: str, training: bool = False, from_deepspeed: bool 
     if saving.encodes_prompt(self.model):
         fall_back(what, "The adapter's file holds the output of its encoder.")
         return False
-    return is_supported(self.model_wrapped, what, training, from_deepspeed)
+    return is_supported(self.model_wrapped, what, training, from_deepspeed, as_adapter=True)
 
 
 @_override
@@ -233,7 +233,7 @@ def _prepare_for_training(
         require_own_folder(group_of(self, "train"), Path(args.output_dir), adapters.has_adapters(self.model))
     reference = trl.find_reference(self, Path(resume_from_checkpoint)) if resume_from_checkpoint else None
     if resume_from_checkpoint is None:
-        if is_supported(engine, "the masters' first values"):
+        if is_supported(engine, "the masters' first values", as_adapter=True):
             masters.make_exact(engine)
     elif _is_ours(self, "resume_from_checkpoint", True, loading.is_deepspeeds(self, Path(resume_from_checkpoint))):
         loading.resume(self, Path(resume_from_checkpoint))

@@ -26,6 +26,7 @@ from zeroload.hf.saving import on_rank_0
 from zeroload.models.deepspeed import engines
 from zeroload.models.deepspeed.partitions import full_shape, is_partitioned
 from zeroload.models.model import LiveModel
+from zeroload.models.tensors import is_opaque, refuse_opaque
 from zeroload.models.transformers import adapters
 from zeroload.ops.blend import blend
 from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, is_supported
@@ -78,6 +79,7 @@ def _sync_target_model(original: Any, model: Any, target_model: Any, alpha: floa
     try:
         if ours != theirs:
             raise UnsupportedError("The two models' parameters have different names or shapes.")
+        refuse_opaque([n for one in (model, target_model) for n, p in one.named_parameters() if is_opaque(p)], "")
         exclude = _all_but_parameters(target_model) + _all_but_parameters(model)
         blend(target_model, model, alpha, exclude=exclude or None, timeout=TIMEOUT_SECONDS)
     except UnsupportedError as error:

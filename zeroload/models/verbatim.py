@@ -66,7 +66,7 @@ def describe(flats: Sequence[FlatGroup]) -> tuple[list[Any], dict[str, torch.Ten
         return {_TENSOR: (name, dtype, [*local(value).shape], value.device.type == "cpu", layout)}
 
     try:
-        tree = []
+        tree: list[Any] = []
         for table, keys, like in _tables(flats):  # noqa: B007
             tree.append(encode({key: table[key] for key in keys}, str(len(tree))))
         return plain.freeze(tree, lambda _: None), tensors

@@ -11,7 +11,9 @@ from zeroload.core.errors import UnsupportedError
 from zeroload.models import verbatim
 from zeroload.models.deepspeed.optimizer_state import MUON
 from zeroload.models.model import LiveModel
+from zeroload.models.tensors import refuse_opaque
 from zeroload.models.training import LiveTraining
+from zeroload.models.transformers.adapters import has_adapters
 
 # A framework's ranks wait for each other as long as DeepSpeed's process group does: one may still be downloading.
 TIMEOUT_SECONDS = 1800
@@ -21,14 +23,19 @@ def fall_back(what: str, why: object) -> None:
     warnings.warn(f"zeroload leaves {what} to the library's own code. {why}", stacklevel=3)
 
 
-def is_supported(model: nn.Module, what: str, training: bool = False, from_deepspeed: bool = False) -> bool:
+def is_supported(
+    model: nn.Module, what: str, training: bool = False, from_deepspeed: bool = False, as_adapter: bool = False
+) -> bool:
     """Whether zeroload knows the model's layout and, if `training`, its optimizer's. If not, it says so.
 
-    `from_deepspeed` says that the optimizer's state is to come from DeepSpeed's own files.
+    `from_deepspeed` says that the state is to come from DeepSpeed's own files, and `as_adapter` that only the adapter
+    of a PEFT model is to move.
     """
     try:
         live = LiveModel(model, dist.group.WORLD)
         live.deepspeed.require_masters()
+        if from_deepspeed or not (as_adapter and has_adapters(live.module)):
+            refuse_opaque([one.names[0] for one in live.tensors if one.is_opaque], "")
         run = LiveTraining(live, dist.get_world_size()) if training else None
         if run and from_deepspeed and (run.why_verbatim or run.kind == MUON):
             raise UnsupportedError(f"Only DeepSpeed can read the state of {run.kind} from its own files.")

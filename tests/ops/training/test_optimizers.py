@@ -76,7 +76,9 @@ def start(name, setup, seed=0, frozen=False):
 
 
 @pytest.mark.ranks(2, hardware="cpu")
-@pytest.mark.parametrize("setup", ["3-bf16", "2-fp32", "0-fp32"])
+@pytest.mark.parametrize(
+    "setup", ["3-bf16", pytest.param("2-fp32", marks=pytest.mark.slow), pytest.param("0-fp32", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_goes_on_bit_for_bit(name, setup, tmp_path):
     old, new = start(name, setup), start(name, setup, seed=1)
