@@ -99,8 +99,9 @@ def test_prune(shell):
     assert catalog_of(Path("run")) == {name: data for name, data in before.items() if not name.startswith("step2")}
 
 
-def test_prune_does_not_count_a_damaged_tag(shell):
-    damage.flip(damage.state_file("run/step4"))
+@pytest.mark.parametrize("harm", [damage.flip, Path.unlink])
+def test_prune_does_not_count_a_damaged_tag(shell, harm):
+    harm(damage.state_file("run/step4"))
     assert "step4: stays, since it is damaged" in shell("prune run --keep 1")[1]
     assert tags_in(Path("run")) == {"step3", "step4"}
 

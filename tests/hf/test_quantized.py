@@ -91,12 +91,16 @@ def test_without_a_dtype_codes_and_scales_stay_as_they_are(tmp_path):
 def test_every_float8_code_and_scales_for_a_tensor_or_a_channel(tmp_path):
     codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16)
     scales = {"a": torch.tensor(0.3), "b": torch.rand(16), "c": torch.rand(16, 1)}
-    state = {f"{name}.weight": codes.clone() for name in scales} | {"a.input_scale": torch.ones(1)}
+    state = (
+        {f"{name}.weight": codes.clone() for name in scales}
+        | {"a.input_scale": torch.ones(1)}
+        | (trained := {"a.correct_output_scale": torch.ones(1)})
+    )
     (tmp_path / "config.json").write_text("{}")
     quantized.rewrite(tmp_path, state | {f"{n}.weight_scale": s for n, s in scales.items()}, {"quant_method": "fp8"})
     assert "a.input_scale" in " ".join(zeroload.convert(tmp_path, tmp_path / "out.safetensors", dtype="fp32").notes)
     expected = {f"{name}.weight": codes.float() * scale.view(-1, 1) for name, scale in scales.items()}
-    assert_same(load_file(tmp_path / "out.safetensors"), expected)
+    assert_same(load_file(tmp_path / "out.safetensors"), expected | trained)
 
 
 @pytest.mark.parametrize(
@@ -132,3 +136,15 @@ def test_from_pretrained_never_starts_an_expert_at_random(tmp_path):
     asked = transformers.FineGrainedFP8Config(dequantize=True)
     with all_raise(UnsupportedError, "experts.10.w2.weight: it is quantized with scales that the checkpoint lacks"):
         hf.partitioned(AutoModelForCausalLM, written(tmp_path / "source", make), quantization_config=asked)
+
+
+@pytest.fixture
+def variant(tmp_path):
+    (quantized.make("int4", tmp_path) / "model.safetensors").rename(tmp_path / "model.w4.safetensors")
+    return tmp_path
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_nor_a_weight_whose_codes_it_did_not_recognise(variant):
+    with all_raise(UnsupportedError, "can't dequantize .*weight_packed"):
+        hf.partitioned(AutoModelForCausalLM, variant, variant="w4")

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 from pathlib import Path
 
 import peft
@@ -85,8 +86,27 @@ def test_the_output_folder_is_a_run_that_can_be_listed_and_pruned(on_ranks, fold
     assert [(one["step"], one["status"], one["resumable"]) for one in tags] == [
         (n, "whole", True) for n in (4, 3, 2, 1)
     ]
+    zeroload.convert(folder / "run/checkpoint-4", folder / "run", resumable=True, tag="own", keep=1)
+    assert len(checkpoints(folder / "run")) == 5  # They are not for keep= to remove.
+    (folder / "run/latest").unlink()
+    shutil.rmtree(folder / "run/own")
     assert cli.main(["prune", str(folder / "run"), "--keep", "1"]) == 0
     assert checkpoints(folder / "run") == ["checkpoint-2", "checkpoint-4"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optim", ["schedule_free_adamw", "adamw_bnb_8bit"])
+def test_other_optimizers_resume_also_from_a_save_after_an_evaluation(on_ranks, folder, optim):
+    options = {
+        "folder": folder,
+        "stage": 2,
+        "optim": optim,
+        "best": 4,
+        "config": {"zero_allow_untested_optimizer": True},
+    }
+    unbroken, _ = on_ranks(2, train, out="unbroken", **options)
+    resumed, _ = on_ranks(2, train, resume=folder / "unbroken/checkpoint-2", **options)
+    assert_close(resumed, unbroken)
 
 
 LORA = peft.LoraConfig(r=3, target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)

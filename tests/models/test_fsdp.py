@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -212,6 +213,20 @@ def test_a_run_goes_on_from_torchs_own_checkpoint(form, tmp_path):
     assert_same(whole(resumed), whole(model))
 
 
+@pytest.mark.ranks(2, hardware="cpu")
+def test_state_that_was_made_on_the_meta_device_is_resumed(tmp_path):
+    model = sharded(model=plain())
+    train(model, *(ours := optimizer_of(model, torch.optim.Adagrad)), range(2))
+    zeroload.save(model, tmp_path, resumable=True, optimizer=ours[0], scheduler=ours[1])
+    with torch.device("meta"):
+        resumed = sharded()
+    theirs = optimizer_of(resumed, torch.optim.Adagrad)
+    zeroload.resume(resumed, tmp_path, optimizer=theirs[0], scheduler=theirs[1])
+    for run in ((model, *ours), (resumed, *theirs)):
+        train(*run, range(2, 4))
+    assert_same(whole(resumed), whole(model))
+
+
 class Factored(torch.optim.Optimizer):
     """torch's Adafactor doesn't run on DTensors. This keeps a sharded sum for each row, and a partial one of all."""
 
@@ -276,6 +291,8 @@ def test_a_transformers_model_on_the_meta_device(kind, tmp_path):
         with all_raise(MismatchError, "model.norm.weight"):
             zeroload.load(model, source, **options)
         assert all(one.is_meta for one in (*model.parameters(), *model.buffers()))
+    assert zeroload.resume(model, tmp_path / "none", missing_ok=True, optimizer=optimizer_of(model)[0]) is None
+    assert all(one.is_meta for one in model.parameters())
     zeroload.load(model, source)
     torch.testing.assert_close(hf.logits(model), hf.logits(truth))
     assert hf.ties(model) == hf.ties(truth)
@@ -318,10 +335,14 @@ def test_refusals(tmp_path):
         zeroload.save(model, tmp_path, resumable=True)
     with all_raise(ValueError, "add resumable=True"):
         zeroload.save(model, tmp_path, optimizer=optimizer_of(model)[0])
+    wrapper = ZeroRedundancyOptimizer((other := Net()).parameters(), torch.optim.Adam)
+    with all_raise(UnsupportedError, "wraps another"):
+        zeroload.save(other, tmp_path, resumable=True, optimizer=wrapper)
 
     stream = zeroload.stream(model, bucket_size=64)
     next(stream)
-    train(model, *optimizer_of(model), [0])
+    model(DATA[0]).backward()
+    torch.optim.Adam(model.parameters(), foreach=True).step()
     with all_raise(zeroload.ZeroloadError, "has taken a step"):
         list(stream)
 

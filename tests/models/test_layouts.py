@@ -30,8 +30,6 @@ ON_FOUR = [
     Case("autotp", "2-bf16"),
     Case("autotp", "3-bf16"),
     Case("autoep", "3-bf16"),
-]
-MORE_ON_FOUR = [
     Case("subgroups", "2-fp32"),
     Case("sequence", "1-bf16"),
     Case("moe", "0-fp32"),
@@ -107,7 +105,7 @@ def test_on_two_ranks(case, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.ranks(4, hardware="stand-ins")
-@pytest.mark.parametrize("case", [*ON_FOUR, *MORE_ON_FOUR], ids=str)
+@pytest.mark.parametrize("case", ON_FOUR, ids=str)
 def test_on_four_ranks(case, tmp_path):
     every_verb(case, tmp_path)
 

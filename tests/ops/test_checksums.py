@@ -18,7 +18,7 @@ from tests.support import damage, engines, internals, training
 from tests.support.engines import all_raise, from_all_ranks, on_first_rank, written
 from tests.support.hosts import spread
 from tests.support.models import Net, untied, weights
-from zeroload import CheckpointError, RankError
+from zeroload import CheckpointError, RankError, cli
 
 NAME = "body.2.weight"
 
@@ -158,3 +158,29 @@ def test_copies_on_several_hosts_are_compared_by_their_checksums(tmp_path, monke
         zeroload.convert(state, "w.safetensors")
     with all_raise(RankError, "different weights"):
         zeroload.load(engine, "w.safetensors")
+
+
+def test_a_storage_with_many_gaps_is_checked(tmp_path):
+    flat = torch.rand(100, 20_001)
+    torch.save({str(at): row[:-1] for at, row in enumerate(flat)}, path := tmp_path / "w.bin")
+    damage.flip(path, "0")
+    with pytest.raises(CheckpointError, match="damaged"):
+        zeroload.load(nn.ParameterList(torch.zeros(20_000) for _ in flat), path)
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_one_hosts_copy_does_not_vouch_for_anothers(tmp_path, monkeypatch):
+    state = dict(zip(map(str, range(200)), torch.arange(2000.0).view(200, 10), strict=True))
+    host = spread(monkeypatch, "ab", tmp_path)
+    torch.save(state, "w.bin")
+    if host == "b":
+        damage.flip("w.bin", "0", offset=36)
+    with all_raise(CheckpointError, "damaged"):
+        zeroload.load(engines.engine("3-fp32", lambda: nn.ParameterList(torch.zeros(10) for _ in state)), "w.bin")
+
+
+def test_diff_blames_the_damaged_side(tmp_path, capsys):
+    zeroload.convert({"a": torch.ones(1 << 19)}, tmp_path / "good.safetensors")
+    damage.flip(shutil.copy(tmp_path / "good.safetensors", (tmp_path / "bad").mkdir() or tmp_path / "bad"))
+    assert cli.main(["diff", str(tmp_path / "good.safetensors"), str(tmp_path / "bad")]) == 2
+    assert "bad/good.safetensors is damaged" in capsys.readouterr().err

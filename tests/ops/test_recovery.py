@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 import zeroload
 from tests.support import damage, engines, training
@@ -99,3 +100,29 @@ def test_keep_never_removes_the_last_whole_state_on_account_of_a_damaged_one(tmp
     harm(tmp_path, "step2")
     zeroload.save(engine, tmp_path, tag="weights", keep=2)
     assert zeroload.resume(training.start("3-bf16"), tmp_path, fallback=True).global_steps == 1
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_damage_in_the_last_file_that_is_read_leaves_the_schedule_able_to_go_back(tmp_path):
+    def start():
+        schedule = {"lr_scheduler": lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)}
+        return training.start("3-bf16", scheduler=None, arguments=schedule)
+
+    train(start(), tmp_path, 2)
+    with on_first_rank() as first:
+        if first:
+            damage.flip(damage.state_file(tmp_path / "step2", "random"))
+    assert zeroload.resume(start(), tmp_path, fallback=True).global_steps == 1
+    with all_raise(CheckpointError, "has no tag 'step0'"):
+        zeroload.resume(start(), tmp_path, tag="step0", fallback=True)
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+@pytest.mark.parametrize("how", ["a moment", "the record"])
+def test_a_tag_that_was_passed_over_never_takes_a_whole_ones_place(how, tmp_path):
+    train(training.start("3-bf16"), tmp_path, 2)
+    harm(tmp_path, "step2", how=how)
+    zeroload.resume(engine := training.start("3-bf16"), tmp_path, fallback=True)
+    step(engine)
+    train(engine, tmp_path, 1, keep=2)
+    assert tags_in(tmp_path) == {"step1", "step2", "step3"}

@@ -226,7 +226,7 @@ def test_a_rank_that_dies_ends_the_others_with_an_error(verb, method, victim, te
 
 
 def _lose_a_host():
-    processes.host = lambda: f"host{dist.get_rank()}"
+    processes.host = lambda digits: f"host{dist.get_rank()}"
     roster.SILENT_SECONDS = 2 * roster.PULSE_SECONDS
     group = RankGroup("test", dist.new_group(), 600)
     with pytest.raises(RankError) as caught, group.assembled():

@@ -31,6 +31,8 @@ _CHUNK_BYTES = 8 << 20
 SPARE_BYTES = 256 << 20
 # A strided read has more pieces than are worth sending. Past so many, and one for so many bytes, it is read again.
 _FEW_PIECES, _PIECE_BYTES = 64, 64 << 10
+_GAP = ""
+"""In place of a tensor's name, for what is read only to be checked."""
 
 Meet = Callable[[Any, Callable[[list[Any]], Any]], Any]
 """Given this rank's note and a function of all ranks' notes, it returns what that function does."""
@@ -160,6 +162,8 @@ class Ledger:
 
     def __init__(self, meet: Meet = lambda note, decide: decide([note]), rank: int = 0) -> None:
         self._meet, self._rank = meet, rank
+        self.has_copies = False
+        """Whether ranks read different copies of a file, so that none can read a block again for another."""
         self._fresh: dict[_Key, _Account] = {}
         self._open: dict[_Key, _Account] = {}
         """The blocks that the ranks have read only in part."""
@@ -189,7 +193,8 @@ class Ledger:
             account = self._fresh.get(key) or self._fresh.setdefault(key, _Account(file, block))
             account.names[_now.name] = None
             account.nbytes += nbytes
-            account.is_strided |= len(account.pieces) > max(_FEW_PIECES, account.nbytes // _PIECE_BYTES)
+            is_many = len(account.pieces) > max(_FEW_PIECES, account.nbytes // _PIECE_BYTES)
+            account.is_strided |= is_many and _now.name != _GAP and not self.has_copies
             if account.is_strided:
                 account.pieces.clear()
             else:
@@ -198,7 +203,7 @@ class Ledger:
     def read_through(self, file: Checked, start: int, stop: int, heartbeat: Callable[[], None] = lambda: None) -> None:
         """Read these bytes just for their checksum."""
         buffer = memoryview(bytearray(min(stop - start, _CHUNK_BYTES)))
-        with self.reading(""):
+        with self.reading(_GAP):
             for position in range(start, stop, len(buffer)):
                 file.read_into(position, buffer[: stop - position])
                 heartbeat()
@@ -315,5 +320,5 @@ def _damage(notes: list[list[tuple[str, list[str]]]]) -> Damage:
     causes = (f"{path} is damaged: a checksum doesn't match in {shorten(names)}" for path, names in found.items())
     return Damage(
         f"{shorten(causes, '. ')}. Copy or download it again, or use another save. If it was changed in place on "
-        "purpose, load it with safetensors or torch, and save it again."
+        "purpose, load it with safetensors or torch, and save it again with its metadata."
     )

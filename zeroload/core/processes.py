@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 import socket
-import zlib
 from pathlib import Path
 
 import psutil
 
 
 @functools.cache
-def host() -> str:
+def host(digits: int = 8) -> str:
     """The same for just those processes that see each other's ids."""
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return f"{zlib.crc32(repr(facts).encode()):08x}"
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:digits]
 
 
 def is_gone(pid: int) -> bool:

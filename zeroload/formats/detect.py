@@ -72,7 +72,8 @@ def read_run(path: Location, tag: str | None = None) -> tuple[Catalog, Training[
                 "again without its metadata. Give it that back, or take the weights alone with zeroload.load."
             )
         if newest and not catalog.training:
-            raise CheckpointError(f"The newest save, {catalog.label}, holds only weights, which zeroload.load takes.")
+            what = f"The newest save, {catalog.label}, holds only weights, which zeroload.load takes."
+            raise CheckpointError(" ".join([what, *catalog.notes]))
         return catalog, catalog.training() if catalog.training else None
     except CheckpointError as error:
         if catalog:

@@ -66,7 +66,10 @@ class History:
         found_damaged.discard(fs.resolved(self._run / self._tag))
         markers.pop(self._tag, None)
         markers = {
-            tag: one for tag, one in markers.items() if not any(s in spared for s in (one.stamps or {}).values())
+            tag: one
+            for tag, one in markers.items()
+            # The Trainer removes its own, and knows which is its best.
+            if not any(name == folders.TRAINER_STATE_NAME or s in spared for name, s in (one.stamps or {}).items())
         }
         if self._keep is None or len(markers) < self._keep:
             return []
@@ -103,7 +106,11 @@ class History:
         """What can go of the tags that are older than the newest `keep` whole ones. It changes nothing."""
         markers, is_sound = self._markers(), self._soundness()
         run = (markers[self._tag].run if self._tag in markers else None) or self._here
-        kept, damaged, older = _divided(self._provable(markers, run, spared, lambda: None), keep, is_sound)
+
+        def is_whole(save: Save) -> bool:
+            return not (save.is_damaged and has_state(self._run / save.label)) and is_sound(save)
+
+        kept, damaged, older = _divided(self._provable(markers, run, spared, lambda: None), keep, is_whole)
         removed = ownership.decide(older, kept, is_sound=is_sound).removed if kept else []
         if only_state:
             removed = [replace(save, files=state) for save in removed if (state := _state_files(save))]
@@ -201,6 +208,10 @@ class History:
         """A link, such as `best`, is the user's."""
         names: Iterable[str] = (name for name in fs.list_folder(self._run) if not name.startswith("."))
         return [name for name in names if fs.is_folder(self._run / name) and not fs.is_link(self._run / name)]
+
+
+def has_state(tag: Location) -> bool:
+    return any(name.startswith(folders.STATE_PREFIX) for name in fs.list_folder(tag))
 
 
 def _divided(saves: list[Save], count: int, is_whole: Callable[[Save], bool]) -> tuple[list[Save], ...]:

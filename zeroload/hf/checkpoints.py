@@ -78,7 +78,9 @@ class CheckpointDraft:
                 f"Can't write {self.destination}: its draft was removed, as happens when another job saves to the "
                 "same place. Give each job its own output_dir."
             )
-        if group.rank == 0 and self.has_run and any((self.folder / name).exists() for name in folders.ALL_POINTS):
+        # `prune` can't judge training state that DeepSpeed has written, and leaves a checkpoint without a marker.
+        is_ours = self.has_run and not any(self.folder.glob("global_step[0-9]*"))
+        if group.rank == 0 and is_ours and any((self.folder / name).exists() for name in folders.ALL_POINTS):
             files = [str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()]
             History(self.destination.parent, self.destination.name, None).mark(self.folder, files, self.flaws)
         if (group.rank == 0 or self._has_own_disk) and self.folder.is_dir():

@@ -20,7 +20,7 @@ from transformers import __version__ as transformers_version
 from transformers.integrations import deepspeed as integration
 
 from zeroload.core.catalog import Catalog
-from zeroload.core.errors import CheckpointError, UnsupportedError
+from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.patching import replaced
 from zeroload.core.reports import LoadReport
 from zeroload.formats.folder import QUANTIZATION_KEY, read_index
@@ -208,6 +208,8 @@ def _load(original: Any, model: Any, state_dict: Any, checkpoint_files: Any, loa
         loaded = load_into(call, incoming, report)
         for pair in loaded:
             vars(pair.tensor.tensor)[_INITIALIZED] = True
+        if not original:
+            _require_dequantized(report, source.label)
         found = {name for pair in loaded for name in pair.tensor.names}
         outcome = _outcome(call, report, found, shapes)
         if not is_adapter:
@@ -215,6 +217,16 @@ def _load(original: Any, model: Any, state_dict: Any, checkpoint_files: Any, loa
             _keep_apart(call, found)
             _initialize_the_rest(call, outcome)
     return outcome, None
+
+
+def _require_dequantized(report: LoadReport, label: str) -> None:
+    """A missing weight whose module has other tensors in the checkpoint is there, in codes that we did not read."""
+    modules = tuple({name.rpartition(".")[0] + "." for name in report.missing_keys})
+    if codes := [name for name in report.unexpected_keys if name.startswith(modules)]:
+        raise UnsupportedError(
+            f"zeroload can't dequantize {shorten(codes)} in {label}. It needs the files under their usual names, with "
+            "their config.json beside them. Or pass the quantization_config with dequantize=False."
+        )
 
 
 def _outcome(call: Call, report: LoadReport, found: set[str], shapes: dict[str, tuple[int, ...]]) -> Any:

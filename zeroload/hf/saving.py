@@ -61,6 +61,9 @@ def adapter_folders(model: Any, folder: Path) -> list[tuple[str | None, Path]]:
 def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> dict[str, Flaw]:
     """Returns the tensors that are not finite."""
     save_to, flaws = partial(save, model, timeout=trainer.args.ddp_timeout), dict[str, Flaw]()
+    inner: Any = getattr(getattr(model, "optimizer", None), "optimizer", None)
+    if resumable and hasattr(inner, "train"):  # An evaluation leaves a schedule-free optimizer in its other mode.
+        inner.train()
     for adapter, place in adapter_folders(model, folder):
         with_state = resumable and place == folder
         overwrite = _may_overwrite(group_of(trainer, "save_model"), model, place)

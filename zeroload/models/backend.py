@@ -31,10 +31,6 @@ class Backend:
         weight = Piece(self._everyone, Run(0, held.numel()), held)
         return Described(tuple(held.shape), Shard(held, held.numel(), None, weight, None, False), False)
 
-    def steps_taken(self) -> int:
-        """It changes whenever training has changed the weights, if the backend can tell."""
-        return 0
-
     def require_writable(self) -> None:
         """Raise `UnsupportedError` if a write would not stick."""
 

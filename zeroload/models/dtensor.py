@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
 from zeroload.core import meshes
@@ -32,7 +31,6 @@ class DTensors(Backend):
     def __init__(self, modules: Iterable[nn.Module], groups: Groups) -> None:
         super().__init__(groups.ranks)
         self._groups, self._sharded = groups, fully_sharded(modules)
-        self._held: list[torch.Tensor] = []
         self._along: dict[tuple[int, int], Ranks] = {}
         self.is_split = False
         """Whether ranks differ in more than their runs of each tensor."""
@@ -40,7 +38,6 @@ class DTensors(Backend):
     def describe(self, name: str, held: Any) -> Described | None:
         if not is_dtensor(held):
             return None
-        self._held.append(held)
         shape, cuts = tuple(held.shape), _cuts(name, held)
         if tuple(run.length for run in meshes.block_of(shape, cuts)) != local(held).shape:
             raise _unknown(name, held)
@@ -59,9 +56,6 @@ class DTensors(Backend):
         self.is_split |= bool(others) or placement.ranks != self._groups.ranks
         weight = Piece(placement, placement.held_by(self._groups.rank, Run(0, numel)), local(held))
         return Described(shape, Shard(held, numel, parts, weight, None, False), True)
-
-    def steps_taken(self) -> int:
-        return sum(tensor._version for tensor in self._held if isinstance(tensor, nn.Parameter))
 
     def before_write(self) -> None:
         reshard(self._sharded)

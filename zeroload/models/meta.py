@@ -17,7 +17,7 @@ from zeroload.transfer.memory import is_dtensor
 
 @contextmanager
 def given_memory(model: object) -> Iterator[set[int]]:
-    """Gives the ids of the tensors that now hold garbage. After an error they are on the meta device again."""
+    """Gives the ids of the tensors that now hold garbage. Unless the block clears those, it takes the memory back."""
     sharded = dtensor.fully_sharded(model.modules()) if isinstance(model, nn.Module) else []
     if not (isinstance(model, nn.Module) and sharded and any(one.is_meta for one in _tensors(model))):
         yield set()
@@ -40,9 +40,9 @@ def given_memory(model: object) -> Iterator[set[int]]:
     made.clear()
     try:
         yield fresh
-    except BaseException:
-        _apply(model, lambda one: torch.empty_like(one, device="meta") if id(one) in fresh and not one.is_meta else one)
-        raise
+    finally:
+        if fresh:
+            _apply(model, lambda one: torch.empty_like(one, device="meta") if id(one) in fresh else one)
 
 
 def _tensors(model: nn.Module) -> list[Any]:

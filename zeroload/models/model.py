@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from zeroload.core import dtypes
 from zeroload.core.errors import UnsupportedError, ZeroloadError, shorten
 from zeroload.core.patching import without_collections
-from zeroload.models import dtensor, joining
+from zeroload.models import dtensor, joining, wrappers
 from zeroload.models.backend import Backend
 from zeroload.models.deepspeed import engines, layouts, optimizers, refusals
 from zeroload.models.deepspeed.backend import DeepSpeed
@@ -75,7 +75,7 @@ class LiveModel:
             self.deepspeed.groups.require_world()
         self.is_split = bool(self._unsplit.layouts) or self.deepspeed.groups.has_subgroups or dtensors.is_split
         """Whether ranks differ in more than their runs of each tensor."""
-        self.optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
+        self.optimizer = wrappers.without_accelerate(optimizer, "optimizer")
         self.flat_groups = self.deepspeed.flat_groups if optimizer is None else self._updated_by(self.optimizer)
 
     def _updated_by(self, optimizer: Any) -> list[optimizers.FlatGroup]:
@@ -85,7 +85,8 @@ class LiveModel:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must be one torch optimizer, not {type(optimizer).__name__}")
         numbered = enumerate(group["params"] for group in optimizer.param_groups)
-        trained = [(number, one) for number, parameters in numbered for one in parameters if one.requires_grad]
+        # One that is frozen just now keeps its state.
+        trained = [(at, one) for at, some in numbered for one in some if one.requires_grad or optimizer.state.get(one)]
         if (outside := sum(id(one) not in self._of_held for _, one in trained)) or not trained:
             raise ValueError(
                 f"{outside} of the {len(trained)} parameters that the optimizer trains are not the model's. Make the "
@@ -156,9 +157,6 @@ class LiveModel:
             self.require_own_weights("A load or a blend")
         for backend in self.backends:
             backend.require_writable()
-
-    def steps_taken(self) -> list[int]:
-        return [backend.steps_taken() for backend in self.backends]
 
     def before_write(self) -> None:
         for backend in self.backends:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from zeroload.core import dtypes
 from zeroload.core.errors import UnsupportedError, shorten
@@ -175,13 +176,22 @@ def refuse_opaque(names: Collection[str], way_out: str) -> None:
 
 
 class Watch:
-    """Notes which weights zeroload writes, for as long as it lives."""
+    """Notes which weights zeroload writes, and whether an optimizer steps some tensors, for as long as it lives."""
 
     _all: ClassVar[weakref.WeakSet[Watch]] = weakref.WeakSet()
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Iterable[LiveTensor]) -> None:
         self._written: set[str | int] = set()
         self._all.add(self)
+        self.has_stepped, ids, watch = False, {id(one.tensor) for one in tensors}, weakref.ref(self)
+
+        def after_a_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if (alive := watch()) and any(
+                id(one) in ids for group in optimizer.param_groups for one in group["params"]
+            ):
+                alive.has_stepped = True
+
+        weakref.finalize(self, register_optimizer_step_post_hook(after_a_step).remove)
 
     @classmethod
     def note(cls, written: Iterable[LiveTensor]) -> None:

@@ -12,10 +12,11 @@ from zeroload.core.training import Record, StateGroup, scheduler_steps
 from zeroload.formats import plain
 from zeroload.formats.deepspeed import training
 from zeroload.models.deepspeed import optimizer_state, schedules
-from zeroload.models.deepspeed.optimizer_state import NotSplittable, hyperparameters
+from zeroload.models.deepspeed.optimizer_state import MUON, NotSplittable, hyperparameters
 from zeroload.models.deepspeed.schedules import Group
 from zeroload.models.deepspeed.training import Counts, EngineProgress
 from zeroload.models.model import LiveModel
+from zeroload.models.wrappers import without_accelerate
 from zeroload.transfer import device
 from zeroload.transfer.memory import as_stored, as_tensor, is_dtensor
 
@@ -27,7 +28,7 @@ class OptimizerProgress:
 
     def __init__(self, model: LiveModel, scheduler: Any) -> None:
         self.optimizer = self.inner = model.optimizer
-        self.lr_scheduler = getattr(scheduler, "scheduler", scheduler)  # Accelerate wraps it.
+        self.lr_scheduler = without_accelerate(scheduler, "scheduler")
         if scheduler is not None and not hasattr(self.lr_scheduler, "step"):
             raise TypeError(f"scheduler must be a learning-rate scheduler, not {type(scheduler).__name__}")
         first: Any = model.flat_groups[0].memory
@@ -62,6 +63,7 @@ class LiveTraining:
             raise ValueError("scheduler= goes with optimizer=. Give an engine's scheduler to deepspeed.initialize.")
         self.progress = OptimizerProgress(model, scheduler) if model.optimizer else EngineProgress(model.deepspeed)
         self.flats, self._world_size, self._inner = model.flat_groups, world_size, self.progress.inner
+        _require_own_state(self._inner)
         self.why_verbatim: NotSplittable | None = None
         """Why the optimizer's state can't be divided by parameter. Then there are no `schemas`."""
         try:
@@ -146,6 +148,16 @@ class LiveTraining:
         """What else has progress of its own, under the keys that DeepSpeed saves it by."""
         scheduler = self.progress.lr_scheduler
         return ({"lr_scheduler": scheduler} if schedules.inputs_of(scheduler) else {}) | self.progress.helpers()
+
+
+def _require_own_state(optimizer: Any) -> None:
+    held = (item for value in vars(optimizer).values() for item in (value if type(value) in (list, tuple) else [value]))
+    # DeepSpeed's Muon shares its state with the Adam inside it.
+    if type(optimizer).__name__ != MUON and any(isinstance(one, torch.optim.Optimizer) for one in held):
+        raise UnsupportedError(
+            f"The optimizer {type(optimizer).__name__} wraps another, so it may keep state that zeroload can't find. "
+            "Nothing was changed. Keep its state_dict() yourself, and use save and load for the weights."
+        )
 
 
 def _frozen_state(helper: Any) -> Any:

@@ -40,7 +40,10 @@ def set_up(model: LiveModel) -> str:
         return [(one.names[0], one.shape, piece.run, piece.start) for one, piece in model.updated_in(flat)]
 
     return digest(
-        [(flat.group, flat.memory.dtype, local(flat.memory).shape, pieces(flat)) for flat in model.flat_groups]
+        [
+            (flat.group, flat.memory.dtype, flat.memory.device.type, local(flat.memory).shape, pieces(flat))
+            for flat in model.flat_groups
+        ]
     )
 
 
@@ -63,7 +66,7 @@ def describe(flats: Sequence[FlatGroup]) -> tuple[list[Any], dict[str, torch.Ten
         layout = ([*value.shape], [*map(repr, getattr(value, "placements", ()))]) if is_dtensor(value) else None
         if layout and not all(text in _placements(like, value.ndim) for text in layout[1]):
             raise plain.NotPlain(f"holds a DTensor with the placements {layout[1]}")
-        return {_TENSOR: (name, dtype, [*local(value).shape], value.device.type == "cpu", layout)}
+        return {_TENSOR: (name, dtype, [*local(value).shape], _is_apart(value, like), layout)}
 
     try:
         tree: list[Any] = []
@@ -130,6 +133,11 @@ def _decoded(value: Any, make: Callable[..., Any]) -> Any:
     if isinstance(value, dict):
         return make(*value[_TENSOR]) if _TENSOR in value else {key: _decoded(one, make) for key, one in value.items()}
     return type(value)(_decoded(item, make) for item in value) if type(value) in (list, tuple) else value
+
+
+def _is_apart(state: torch.Tensor, parameter: torch.Tensor) -> bool:
+    """Whether it is kept on the host, as a step count is. bitsandbytes' paged memory only says so."""
+    return state.device.type == "cpu" != parameter.device.type and not getattr(state, "is_paged", False)
 
 
 def _placements(parameter: Any, dimensions: int) -> dict[str, Any]:

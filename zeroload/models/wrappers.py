@@ -38,6 +38,11 @@ def removed(parents: Iterable[nn.Module]) -> Iterator[None]:
             table[key] = child
 
 
+def without_accelerate(value: Any, attribute: str) -> Any:
+    """The optimizer or the scheduler that `accelerator.prepare` has wrapped."""
+    return getattr(value, attribute) if type(value).__module__.startswith("accelerate.") else value
+
+
 def own_class(module: object) -> type:
     """`fully_shard` gives a module a new class, which derives from FSDP's and from its own."""
     bases = type(module).__bases__

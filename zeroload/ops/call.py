@@ -37,7 +37,7 @@ class Call:
     cleanup: ExitStack
     started: float
     unfilled: set[int]
-    """The ids of the tensors that have just been given memory."""
+    """The ids of the tensors that have just been given memory, until a load has filled them."""
     exchanged_because: str | None = None
     """The first reason that came up for sending bytes between ranks."""
     warnings: list[str] = field(default_factory=list)
@@ -118,7 +118,7 @@ def collective(
             yield call
             executor.finish_checks()
     except CheckpointError as error:
-        if call and call.has_written and not call.unfilled:
+        if call and call.has_written:
             error.args = (f"{error} {_CHANGED}",)
         elif isinstance(error, Damage):
             error.args = (f"{error} The model is unchanged.",)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,17 +32,19 @@ def compare(a: Catalog, b: Catalog, atol: float, with_state: bool) -> Comparison
     """Values count, and dtypes don't. NaN equals NaN. Training state counts only if both have it."""
     if a.quantization != b.quantization:
         a, b = schemes.dequantized(a), schemes.dequantized(b)
-    result, ledger = Comparison(unreadable=a.unreadable | b.unreadable), Ledger()
+    # A copy has the same checksums, so each side needs a ledger of its own.
+    result, ledgers = Comparison(unreadable=a.unreadable | b.unreadable), (Ledger(), Ledger())
     state_a, state_b = (training_if_any(one) if with_state else None for one in (a, b))
-    _compare_tensors(a, b, atol, result, ledger)
+    _compare_tensors(a, b, atol, result, ledgers)
     if state_a and state_b:
         moments = (Catalog(one.label, moments_by_name(state)) for one, state in ((a, state_a), (b, state_b)))
-        _compare_tensors(next(moments), next(moments), atol, result, ledger)
+        _compare_tensors(next(moments), next(moments), atol, result, ledgers)
         result.differences |= _other_numbers(state_a, state_b)
     elif state_a or state_b:
         result.notes.append(f"Only {'A' if state_a else 'B'} has training state, so just the weights were compared.")
-    ledger.settle()
-    ledger.finish(math.inf)
+    for ledger in ledgers:
+        ledger.settle()
+        ledger.finish(math.inf)
     return result
 
 
@@ -59,7 +62,7 @@ def _other_numbers(a: Training[StoredTensor], b: Training[StoredTensor]) -> dict
     return {key: f"{value} against {right[key]}" for key, value in left.items() if right.get(key, value) != value}
 
 
-def _compare_tensors(a: Catalog, b: Catalog, atol: float, result: Comparison, ledger: Ledger) -> None:
+def _compare_tensors(a: Catalog, b: Catalog, atol: float, result: Comparison, ledgers: tuple[Ledger, Ledger]) -> None:
     left, right = _with_ties_of(b, a) | a.extra_state, _with_ties_of(a, b) | b.extra_state
     distances: dict[tuple[StoredTensor, StoredTensor], float] = {}  # So that a tie is read once.
     for name in left | right:
@@ -77,8 +80,8 @@ def _compare_tensors(a: Catalog, b: Catalog, atol: float, result: Comparison, le
             result.differences[name] = f"shape {list(one.shape)} against {list(other.shape)}"
         else:
             if pair not in distances:
-                with ledger.reading(name):
-                    distances[pair] = _distance(one, other)
+                chunks = (_chunks(name, tensor, ledger) for tensor, ledger in zip(pair, ledgers, strict=True))
+                distances[pair] = _distance(one, other, zip(*chunks, strict=True))
             distance = distances[pair]
             result.other_dtype += one.dtype != other.dtype
             if distance > result.largest[0]:
@@ -103,9 +106,18 @@ def _canonical(extra_state: object) -> str:
     return json.dumps(json.loads(json.dumps(plain.to_json(extra_state)), object_hook=ordered))
 
 
-def _distance(a: StoredTensor, b: StoredTensor) -> float:
+def _chunks(name: str, tensor: StoredTensor, ledger: Ledger) -> Iterator[bytearray]:
+    chunks = tensor.chunks()
+    while True:
+        with ledger.reading(name):
+            if (chunk := next(chunks, None)) is None:
+                return
+        yield chunk
+
+
+def _distance(a: StoredTensor, b: StoredTensor, chunks: Iterable[tuple[bytearray, ...]]) -> float:
     largest = 0.0
-    for one, other in zip(a.chunks(), b.chunks(), strict=True):
+    for one, other in chunks:
         if a.dtype == b.dtype and one == other:
             continue
         import numpy

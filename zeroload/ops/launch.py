@@ -12,11 +12,14 @@ import os
 import re
 import socket
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from zeroload.core.errors import RankError
+from zeroload.ranks.group import name_ranks
+from zeroload.ranks.roster import Roster
 
 _LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 29500
@@ -24,7 +27,7 @@ _USUAL_PORT = 29500
 _SLURM_PORTS = range(15000, 29000)
 # Jobs with neighbouring ids share nodes, so each gets this many ports for its steps.
 _PORTS_PER_JOB = 16
-_MEETING_SECONDS = 600
+_MEETING_SECONDS, _POLL_SECONDS = 600, 0.1
 
 
 class _Launcher(NamedTuple):
@@ -76,7 +79,26 @@ def init_distributed() -> None:
         os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = found["LOCAL_RANK"]
     if "MASTER_ADDR" in found and (interface := _interface_for_gloo(found["MASTER_ADDR"], found)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if restarts and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not dist.is_initialized():
+        _start_apart_from_the_dead(accelerator.communication_backend_name())
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+
+
+def _start_apart_from_the_dead(backend: str) -> None:
+    """torchrun keeps its store over a restart. A new process group would try the old ranks' addresses, and fail."""
+    import torch.distributed as dist
+    from deepspeed.constants import default_pg_timeout
+
+    store, rank, size = next(dist.rendezvous("env://", timeout=default_pg_timeout))
+    roster, own = Roster(rank, size), dist.PrefixStore(f"zeroload/starts of {size}", store)
+    deadline = time.monotonic() + default_pg_timeout.total_seconds()
+    while not roster.assemble(own):
+        if time.monotonic() > deadline:
+            raise RankError(f"{name_ranks(roster.absent(own))} did not call init_distributed(). See the log there.")
+        time.sleep(_POLL_SECONDS)
+    fresh = dist.PrefixStore(f"start {roster.epoch} of {size}", store)
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=default_pg_timeout)
 
 
 def discover(environment: Mapping[str, str], ask_mpi: Callable[[int, int], tuple[str, int]]) -> dict[str, str]:

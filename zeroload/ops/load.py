@@ -159,6 +159,8 @@ def load_into(
     for batch in incoming.batches():
         matched = match_batch(incoming, batch, report)
         check_batch(call, incoming, batch, matched, report, written=len(loaded))
+        if not incoming.hooked:  # Then this is the only batch.
+            _require_filled(call, matched.pairs, incoming.label, report)
         moves = _moves(call, matched.pairs)
         planned = rounds(matched.pairs, moves)
         # The last rendezvous before the first write, so any rank's refusal still leaves every rank's model unchanged.
@@ -173,6 +175,7 @@ def load_into(
         _refuse_nothing(incoming, report)
     _require_filled(call, loaded, incoming.label, report)
     report.notes += call.executor.finish_checks()
+    call.unfilled.clear()
     incoming.view.remember(incoming.selection)
     written = [pair.tensor for pair in loaded]
     call.model.after_write(call.group, written)

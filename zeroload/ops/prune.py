@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zeroload.core.errors import CheckpointNotFoundError
 from zeroload.formats import tags
 from zeroload.formats.folder import read_trainer_state
-from zeroload.formats.history import History
+from zeroload.formats.history import History, has_state
 from zeroload.storage import fs
 from zeroload.storage.drafts import cannot_write
 
@@ -47,7 +47,8 @@ def prune(place: str, keep: int, weights_only: bool, dry_run: bool) -> list[Outc
     def why(tag: str) -> str:
         if tag in reasons or not tags.read_marker(run / tag):
             return reasons.get(tag, "zeroload did not save it")
-        lacks = "it has no training state, " * weights_only
-        return f"{lacks}it was copied, changed or linked to, or it holds what the newer ones lack"
+        if weights_only and not has_state(run / tag):
+            return "it has no training state"
+        return "it was copied, changed or linked to, or it holds what the newer ones lack"
 
     return [Outcome(tag, freed[tag]) if tag in freed else Outcome(tag, 0, why(tag)) for tag in order]

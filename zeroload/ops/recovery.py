@@ -49,7 +49,7 @@ class Recovery:
             found = self._look(lambda run: _older(run, tag)) if _is_the_tags_fault(error) else None
             if not found or not found[1]:
                 raise
-            passed = {} if isinstance(error, tags.SeveralTags) else {found[0] or ".": error}
+            passed = {} if isinstance(error, tags.SeveralTags) else {found[0] or str(self._run()): error}
         for older in found[1]:
             try:
                 report = attempt(older)
@@ -68,7 +68,8 @@ class Recovery:
     def _reported(self, report: ResumeReport, tag: str, passed: dict[str, CheckpointError]) -> ResumeReport:
         report.passed_over = {name: _cause(error) for name, error in passed.items()}
         if run := self._run():
-            history.found_damaged.update(fs.resolved(run / one) for one, why in passed.items() if type(why) is Damage)
+            damaged = (one for one, why in passed.items() if Damage in (type(why), type(why.__cause__)))
+            history.found_damaged.update(fs.resolved(run / one) for one in damaged)
         if passed and self.new_group().rank == 0:
             _log.warning("Resumed the tag %r, at step %d. %s", tag, report.global_steps, _listed(passed))
         return report
@@ -110,7 +111,10 @@ def _older(run: Location, tag: str | None) -> tuple[str | None, list[str]]:
     if tag is None and len(order) > 1 and names.isdisjoint((*tags.POINTERS, *ALL_POINTS)):
         return None, order
     tried = _tried(run, tag)
-    return tried, order[order.index(tried) + 1 :] if tried in order else order
+    target = fs.resolved(run / tried).name if tried and fs.is_link(run / tried) else tried
+    if target in order:
+        return tried, order[order.index(target) + 1 :]
+    return tried, order if tag is None else []  # Nothing says which are older than one that isn't there.
 
 
 def _cause(error: Exception) -> str:

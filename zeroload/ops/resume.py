@@ -159,12 +159,13 @@ def resume_into(
         by_parameter.restore(
             call, live, training, cohorts, [] if options.reset_optimizer else loaded, saved_groups, report
         )
-    report.notes += restore_progress()
-    if saved_hyperparameters:
-        live.take_hyperparameters(saved_groups)
     rank_state.restore(
         call, live.progress.device, training, incoming.selection, {pair.tensor for pair in loaded}, report
     )
+    report.notes += [note for note in call.executor.finish_checks() if note not in report.notes]
+    report.notes += restore_progress()  # After the last read, since a scheduler can't go back to an older tag.
+    if saved_hyperparameters:
+        live.take_hyperparameters(saved_groups)
 
     report.changed = _changed(live, record, pairs)
     wanted = Selection(exclude=unwanted)

@@ -41,7 +41,7 @@ def entries(tensors: Iterable[Exported]) -> list[Entry]:
 class Streaming:
     def __init__(self, call: Call, state: ModelState, bucket_bytes: int, receives: bool) -> None:
         self._call, self._state, self._bucket_bytes, self._receives = call, state, bucket_bytes, receives
-        self._steps, self._watch = call.model.steps_taken(), Watch()
+        self._steps, self._watch = call.model.deepspeed.steps_taken(), Watch(call.model.tensors)
         self._is_flat = False
         """Whether each batch lies in one buffer."""
 
@@ -77,7 +77,7 @@ class Streaming:
 
     def _start(self, batch: Batch) -> Gathering:
         call = self._call
-        if call.model.steps_taken() != self._steps:
+        if self._watch.has_stepped or call.model.deepspeed.steps_taken() != self._steps:
             raise ZeroloadError("The model has taken a step since stream() was called. Call it again.")
         if changed := [one.names[0] for one in batch if self._watch.has_changed(one.source)]:
             raise ZeroloadError(f"zeroload has written to {changed[0]} since stream() was called. Call it again.")

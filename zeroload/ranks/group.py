@@ -250,7 +250,12 @@ class _Absence(NamedTuple):
 
     def verdict(self, ranks: list[int], have_died: bool) -> _Failure:
         who, verb = _who(ranks), self.verb
-        if have_died:
+        if have_died and self.step == _START:
+            message = (
+                f"{who} ended or died without calling {verb}(). Every rank must call it: don't put it under "
+                "`if rank == 0:`. Otherwise, see the log there."
+            )
+        elif have_died:
             message = (
                 f"{who} died, or lost the network, while the others were in {verb}() ({self.step}). See the log there, "
                 "and the system's for a kill for lack of memory. The job must be started again."

@@ -88,7 +88,7 @@ class Mailbox:
             _groups[process_group] = Roster(self._rank, self._size), defaultdict(_Keys)
         self._roster, keys = _groups[process_group]
         self._keys, self._is_background = keys[background], background
-        self._store = self._root = _under("zeroload", store)
+        self._store = self._root = _under(f"zeroload/{self._size}", store)  # A restart may have another size.
         self._listeners: list[Any] = []
         self._call = self._meetings = 0
         self._all_came = False
@@ -145,7 +145,8 @@ class Mailbox:
         return True
 
     def _wait_for_verdict(self, key: str, absence: Absence) -> bytes:
-        vigil, dead = Vigil(self._roster, self._root, self._meetings > 1), list[int]()
+        # Beside a call in the background, the user's own code may keep a host's pulse from running.
+        vigil, dead = Vigil(self._roster, self._root, self._meetings > 1 and not self._is_background), list[int]()
 
         def absent() -> list[int]:
             came = self._frames(f"{key}/notes")

@@ -37,7 +37,7 @@ class Roster:
         self.is_complete = False
         self.has_other_hosts = False
         self._has_confirmed = False
-        self._host = processes.host()
+        self._host = processes.host(digits=32)
         self._pids: dict[str, dict[int, int]] = {}
         self._next_host = ""
 
@@ -99,12 +99,13 @@ class Vigil:
         """Hosts have a pulse only during a call."""
         self._roster, self._store = roster, store
         self._watches_a_host = hosts_are_in_the_call and roster.has_other_hosts
-        self._pulses, self._last_pulse = -1, 0.0
+        self._pulses, self._silent_seconds, self._last_look = -1, 0.0, time.monotonic()
 
     def dead(self) -> list[int]:
         if (dead := self._roster.dead_here(self._store)) or not self._watches_a_host:
             return dead
         (ranks, pulses), now = self._roster.next_host(self._store), time.monotonic()
-        if pulses != self._pulses:
-            self._pulses, self._last_pulse = pulses, now
-        return ranks if now - self._last_pulse > SILENT_SECONDS else []
+        # A long pause of this rank's own, as when the job was suspended, says nothing of that host.
+        passed, self._last_look = min(now - self._last_look, 2 * PULSE_SECONDS), now
+        self._pulses, self._silent_seconds = pulses, self._silent_seconds + passed if pulses == self._pulses else 0.0
+        return ranks if self._silent_seconds > SILENT_SECONDS else []

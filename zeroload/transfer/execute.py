@@ -81,6 +81,10 @@ class Executor:
         casts = {(move.source.dtype, move.target.dtype) for move in moves}
         return self.group.union("checking casts", overflowed) if any(dtypes.may_overflow(*c) for c in casts) else set()
 
+    def note_copies(self) -> None:
+        """That the ranks read different copies of a source."""
+        self._copier.ledger.has_copies = True
+
     def finish_checks(self, spare_bytes: float = SPARE_BYTES) -> list[str]:
         """Collective. Check the blocks that the moves have read only in part. Returns notes for the report."""
         return self._copier.ledger.finish(spare_bytes, self.group.heartbeat)

@@ -49,12 +49,27 @@ class Normalizing(torch.optim.Optimizer):
                 one.sub_(one.grad * group["lr"] / total)
 
 
+class Waiting(torch.optim.Optimizer):
+    """As D-Adaptation does, it counts in its groups, and only the steps that have a gradient."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr, "k": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for one in (one for one in group["params"] if one.grad is not None and one.grad.any()):
+                group["k"] += 1
+                one.sub_(one.grad * group["lr"] / group["k"])
+
+
 OPTIMIZERS = {
     "adafactor": lambda groups: transformers.Adafactor(groups, 0.01, relative_step=False),
     "torch's adafactor": lambda groups: torch.optim.Adafactor(groups, 0.01),
     "8-bit": lambda groups: bitsandbytes.optim.AdamW8bit(groups, 0.01),
     "schedule-free": lambda groups: schedulefree.AdamWScheduleFree(groups, 0.01, eps=1e-3, warmup_steps=4),
     "counting": lambda groups: Counting(groups, 0.1),
+    "waiting": lambda groups: Waiting(groups, 0.1),
     "normalizing": lambda groups: Normalizing(groups, 0.1),
 }
 
@@ -70,7 +85,12 @@ def start(name, setup, seed=0, frozen=False):
     model.embed.requires_grad_(not frozen)
     trained = [one for one in model.parameters() if one.requires_grad]
     optimizer = OPTIMIZERS[name]([{"params": trained[:-1]}, {"params": trained[-1:]}])
-    engine = engines.initialize(model, setup, arguments={"optimizer": optimizer}, zero_allow_untested_optimizer=True)
+    engine = engines.initialize(
+        model,
+        setup,
+        arguments={"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.LinearLR},
+        zero_allow_untested_optimizer=True,
+    )
     getattr(optimizer, "train", lambda: None)()
     return engine
 

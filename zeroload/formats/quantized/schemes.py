@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import re
-import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -24,7 +23,7 @@ _Take = Callable[[str], StoredTensor | None]
 
 _PACKED = re.compile(r"(.*)_(?:packed|blocks)|(.*\.|)qweight")
 _OF_ACTIVATIONS = re.compile(
-    r".*[._](?:(?:input|output|activation|q|k|v|kv)_scale(?:_ub)?|(?:input|output)_zero_point)"
+    r"(.*)(?:\.(?:(?:input|output|q|k|v|kv)_scale(?:_ub)?|(?:input|output)_zero_point)|[._]activation_scale)"
 )
 _COMPRESSED_FORMATS = {"float-quantized", "int-quantized", "naive-quantized", "pack-quantized"}
 _MX_BLOCK = 32
@@ -52,6 +51,8 @@ def why_unknown(config: Config) -> str | None:
         return None
     if config.get("transform_config"):
         return "compressed-tensors' transforms"
+    if isinstance(sparse := config.get("sparsity_config"), dict) and sparse.get("format", "dense") != "dense":
+        return f"compressed-tensors' {sparse['format']}"
     formats = {str(group.get("format") or config.get("format")) for group in _groups(config)}
     return f"compressed-tensors' {shorten(sorted(others))}" if (others := formats - _COMPRESSED_FORMATS) else None
 
@@ -83,7 +84,9 @@ def dequantized(catalog: Catalog) -> Catalog:
             made[name] = weight, _SCHEMES[config["quant_method"]](config, weight, codes, take)
         except _Unknown as error:
             unreadable[weight] = f"it is quantized with {error}, which zeroload can't dequantize"
-    idle = [name for name in stored if name not in used and _OF_ACTIVATIONS.fullmatch(name)] if made else []
+    # An activation's scale lies beside a quantized weight, or one module further up.
+    owners = {weight.rsplit(".", up)[0] for weight, _ in made.values() for up in (0, 1, 2)}
+    idle = [name for name in stored if name not in used and (of := _OF_ACTIVATIONS.fullmatch(name)) and of[1] in owners]
     used.update(idle)
     tensors = dict(made.get(name, (name, one)) for name, one in stored.items() if name in made or name not in used)
     notes = [f"Dequantized {len(made):,} weights from {config['quant_method']}."] if made else []
@@ -129,7 +132,7 @@ def _compressed(config: Config, weight: str, codes: StoredTensor, take: _Take) -
         raise _Unknown("compressed-tensors, but has scales or codes of an unknown type")
     shape, packing = codes.shape, "none"
     if codes.dtype == "int32":
-        shape, packing = _unpacked(codes, take(f"{weight}_shape"), [kind.get("num_bits") for kind in kinds])
+        shape, packing = _unpacked(codes, take(f"{weight}_shape"), scales, kinds)
     if not zero_points and kinds and all(kind.get("symmetric") is False for kind in kinds):
         raise _Unknown("zero points that the checkpoint lacks")
     blocks = [kind.get("block_structure") or (1, kind.get("group_size")) for kind in kinds]
@@ -141,16 +144,24 @@ def _groups(config: Config) -> Iterator[Config]:
     return (group for group in (groups.values() if isinstance(groups, dict) else ()) if isinstance(group, dict))
 
 
-def _unpacked(codes: StoredTensor, stated: StoredTensor | None, widths: list[Any]) -> tuple[tuple[int, ...], str]:
-    if not stated or stated.shape != (len(codes.shape),) or stated.dtype not in ("int32", "int64"):
+def _unpacked(
+    codes: StoredTensor, stated: StoredTensor | None, scales: StoredTensor | None, kinds: list[Config]
+) -> tuple[tuple[int, ...], str]:
+    """Groups tell a weight's columns without a read, of which a model may need a hundred thousand."""
+    widths = [(kind.get("num_bits"), kind.get("group_size")) for kind in kinds]
+    if scales and scales.shape and all(limits.is_count(group) and group for _, group in widths):
+        options = {(bits, scales.shape[-1] * group) for bits, group in widths if type(bits) is int}  # type: ignore[operator]
+    elif stated and stated.shape == (len(codes.shape),) and stated.dtype in ("int32", "int64"):
+        columns = int.from_bytes(stated.bytes_of(stated.numel - 1, 1), "little")
+        options = {(bits, columns) for bits, _ in widths if type(bits) is int}
+    else:
         raise _Unknown("packed integers, but has no shape beside it")
-    shape = struct.unpack(f"<{stated.numel}{'q' if stated.dtype == 'int64' else 'i'}", stated.bytes_of(0, stated.numel))
-    fitting = {
-        bits for bits in widths if type(bits) is int and (*shape[:-1], -(-shape[-1] * bits // 32)) == codes.shape
-    }
-    if fitting not in ({4}, {8}):
-        raise _Unknown(f"integers of {shorten(sorted(fitting), ' or ') or 'an unknown number of'} bits")
-    return shape, f"int{fitting.pop()}"
+    fitting = [(bits, columns) for bits, columns in options if -(-columns * bits // 32) == codes.shape[-1]]
+    if len(fitting) != 1 or fitting[0][0] not in (4, 8):
+        raise _Unknown(
+            f"integers of {shorten(sorted(one for one, _ in fitting), ' or ') or 'an unknown number of'} bits"
+        )
+    return (*codes.shape[:-1], fitting[0][1]), f"int{fitting[0][0]}"
 
 
 def _weight(

@@ -83,11 +83,15 @@ def _catalog(label: str, tree_with: Callable[[Callable[[_Path], bool]], Any], ke
     optimizers = [name for name, value in tree.items() if optimizer.is_optimizer(value)]
     model = next((name for name in nested.USUAL_KEYS if isinstance(tree.get(name), dict)), None)
     # torchtitan has the model's tensors at the top.
-    weights = {k: v for k, v in tree.items() if isinstance(v, StoredTensor) or nested.is_extra_state(str(k))}
-    catalog = nested.catalog_of(
-        label, weights if optimizers and weights and not model else tree, None, torch_file.as_stored
-    )
-    taken = {*optimizers, *([model] if model else weights)}
+    on_top = {k: v for k, v in tree.items() if isinstance(v, StoredTensor) or nested.is_extra_state(str(k))}
+    is_on_top = not model and any(optimizer.trains_any(tree[name], on_top) for name in optimizers)
+    catalog = nested.catalog_of(label, on_top if is_on_top else tree, None, torch_file.as_stored)
+    taken = {*optimizers, *(on_top if is_on_top else [model])}
+    if len(optimizers) == 1 and (model or is_on_top):
+        rest = {name: value for name, value in tree.items() if name not in taken}
+        left = [name for name in rest if nested.flatten(label, rest[name], torch_file.as_stored).tensors]
+        catalog.notes = [f"Took the model from {label}, and not {shorten(map(repr, left))}; key= picks another."]
+        catalog.notes *= bool(left)
 
     def training() -> Training[StoredTensor]:
         whole = tree_with(lambda _: True)

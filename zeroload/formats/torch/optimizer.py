@@ -5,7 +5,7 @@ The optimizer's entry has `state` and `param_groups`, either nested or flattened
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from zeroload.core.catalog import StoredTensor
@@ -19,6 +19,11 @@ _WAY_OUT = "Resume it with torch.distributed.checkpoint, or take the weights alo
 
 def is_optimizer(entry: object) -> bool:
     return isinstance(entry, dict) and any(str(key).partition(".")[0] == "param_groups" for key in entry)
+
+
+def trains_any(saved: dict[Any, Any], names: Container[str]) -> bool:
+    flat = (str(key).partition(".")[2].rpartition(".")[0] for key in saved)
+    return any(name in names for name in (saved["state"] if isinstance(saved.get("state"), dict) else flat))
 
 
 def training_of(

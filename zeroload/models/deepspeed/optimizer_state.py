@@ -1,7 +1,7 @@
 """The inner optimizer's state: what form it has, reading it, and making room to restore it.
 
 Optimizers make their state at their first step, so there may be none to look at. We learn its form from a second
-instance of the class, which takes one step on a small parameter.
+instance of the class, which takes two steps on a small parameter.
 """
 
 from __future__ import annotations
@@ -180,7 +180,7 @@ def prepare(
     state.update(ages.like(schema.scalars, scalars))
     _set_ages(flat, schema, scalars, others)
     # Only those that are absent: DeepSpeed keeps views of the others.
-    absent = [key for key in schema.moments if not isinstance(state.get(key), torch.Tensor)]
+    absent = [key for key in schema.moments if not torch.is_tensor(state.get(key)) or state[key].is_meta]
     if flat.swapped:
         flat.swapped.add_state(state, absent)
     if flat.covered is not None:
@@ -298,13 +298,17 @@ def _watch_a_step(optimizer: Any, second: Any, parameter: torch.Tensor) -> State
         return second.param_groups[0].get("step"), own, [key for key in second.state if key is not parameter]
 
     made_at_once, before = copy.deepcopy(second.state.get(parameter, {})), outside_state()
-    settings, parameter.grad = hyperparameters(second.param_groups[0]), torch.zeros_like(parameter)
+    settings, states = hyperparameters(second.param_groups[0]), []
     try:
         getattr(second, "train", lambda: None)()  # A schedule-free optimizer steps only in this mode.
-        second.step()
+        # The first step shows how the state starts. Some optimizers count only a step that has a gradient.
+        for gradient in (0, 1):
+            parameter.grad = torch.full_like(parameter, gradient)
+            second.step()
+            states.append(copy.deepcopy(second.state[parameter]))
     except Exception as error:
         raise _other_state(optimizer, f"fails a plain step() ({error})") from error
-    if outside_state() != before:
+    if outside_state() != before or states[0].keys() != states[1].keys():
         raise _other_state(optimizer, "keeps progress outside its `state`")
     is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
     schema = StateSchema(ADAM if is_adam else type(optimizer).__name__, {}, {}, made_at_once)
@@ -312,7 +316,7 @@ def _watch_a_step(optimizer: Any, second: Any, parameter: torch.Tensor) -> State
         # One step doesn't move all of its counters. What the constructor doesn't take is no setting.
         unsettable = hyperparameters(second.defaults).keys() - inspect.signature(type(second)).parameters.keys()
         schema.progress = tuple(sorted(changed | unsettable))
-    for key, value in second.state[parameter].items():
+    for key, value in states[0].items():
         if isinstance(value, torch.Tensor) and value.shape == parameter.shape and str(key).isidentifier():
             schema.moments[key] = value.detach().flatten()[0]
         elif type(value) in (int, float) or (isinstance(value, torch.Tensor) and value.numel() == 1):

@@ -73,12 +73,17 @@ def prepare_move(scheduler: Any, groups: list[Group], taken: int, steps: int) ->
     if scheduler is None or inputs_of(scheduler):
         return lambda: None
     name = type(scheduler).__name__
-    undo = _snapshot(scheduler, groups)
+    undo, before = _snapshot(scheduler, groups), [dict(group) for group in groups]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That the optimizer has not stepped yet.
             _move(scheduler, taken, steps)
-        return _snapshot(scheduler, groups)
+        # Some optimizers keep their own progress in the groups, which is restored meanwhile.
+        moved = [
+            {k: v for k, v in g.items() if k not in old or old[k] is not v}
+            for g, old in zip(groups, before, strict=True)
+        ]
+        return _snapshot(scheduler, groups, moved)
     except ValueError as error:
         raise UnsupportedError(f"The scheduler {name} can't move to step {steps}: {error}") from error
     finally:
@@ -96,20 +101,21 @@ def _move(scheduler: Any, taken: int, steps: int) -> None:
         scheduler.last_epoch = steps - 1
         scheduler.step()
     elif position > steps:
-        raise ValueError(f"it is already at step {position}, and can't go back. Resume into a new engine.")
+        raise ValueError(f"it is already at step {position}, and can't go back. Resume with a new one.")
     else:
         for _ in range(steps - position):
             scheduler.step()
 
 
-def _snapshot(scheduler: Any, groups: list[Group]) -> Callable[[], None]:
+def _snapshot(scheduler: Any, groups: list[Group], changes: list[Group] | None = None) -> Callable[[], None]:
+    """Given `changes`, only those are put into the groups."""
     # A scheduler may drive others. Optimizers step too, but only their groups change.
     family = [scheduler]
     for one in family:
         held = [item for value in vars(one).values() for item in (value if type(value) in (list, tuple) else [value])]
         stepping = (item for item in held if hasattr(item, "step") and hasattr(item, "optimizer"))
         family += [item for item in stepping if not hasattr(item, "param_groups") and item not in family]
-    tables: list[Any] = [*groups, *map(vars, family)]
+    tables: list[Any] = [*(groups if changes is None else ()), *map(vars, family)]
     copies = [{key: value.copy() if type(value) in (list, dict) else value for key, value in t.items()} for t in tables]
     rates = [(group["lr"], group["lr"].clone()) for group in groups if isinstance(group.get("lr"), torch.Tensor)]
 
@@ -118,6 +124,8 @@ def _snapshot(scheduler: Any, groups: list[Group]) -> Callable[[], None]:
             for key in table.keys() - old.keys():
                 del table[key]
             table.update({key: value for key, value in old.items() if key != "params"})
+        for group, change in zip(groups, changes or (), strict=False):
+            group.update(change)
         for rate, old_rate in rates:
             rate.copy_(old_rate)
 

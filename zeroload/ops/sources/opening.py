@@ -110,6 +110,7 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
 
     if not outcome.is_one:
         fingerprints.require_alike(group, catalog, training, step)
+        call.executor.note_copies()
     having = set(found[CONTENTS])
     without = [rank for rank in group.ranks if rank not in having]
     if not without and call.method != "exchange" and not outcome.advice:
