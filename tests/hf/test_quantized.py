@@ -146,5 +146,5 @@ def variant(tmp_path):
 
 @pytest.mark.ranks(2, hardware="cpu")
 def test_nor_a_weight_whose_codes_it_did_not_recognise(variant):
-    with all_raise(UnsupportedError, "can't dequantize .*weight_packed"):
+    with all_raise(UnsupportedError, "can't dequantize model.layers.0"):
         hf.partitioned(AutoModelForCausalLM, variant, variant="w4")

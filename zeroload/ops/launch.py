@@ -89,15 +89,17 @@ def _start_apart_from_the_dead(backend: str) -> None:
     """torchrun keeps its store over a restart. A new process group would try the old ranks' addresses, and fail."""
     import torch.distributed as dist
     from deepspeed.constants import default_pg_timeout
+    from torch._C._distributed_c10d import PrefixStore
+    from torch.distributed.rendezvous import rendezvous
 
-    store, rank, size = next(dist.rendezvous("env://", timeout=default_pg_timeout))
-    roster, own = Roster(rank, size), dist.PrefixStore(f"zeroload/starts of {size}", store)
+    store, rank, size = next(rendezvous("env://", timeout=default_pg_timeout))
+    roster, own = Roster(rank, size), PrefixStore(f"zeroload/starts of {size}", store)
     deadline = time.monotonic() + default_pg_timeout.total_seconds()
     while not roster.assemble(own):
         if time.monotonic() > deadline:
             raise RankError(f"{name_ranks(roster.absent(own))} did not call init_distributed(). See the log there.")
         time.sleep(_POLL_SECONDS)
-    fresh = dist.PrefixStore(f"start {roster.epoch} of {size}", store)
+    fresh = PrefixStore(f"start {roster.epoch} of {size}", store)
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=default_pg_timeout)
 
 

@@ -124,7 +124,7 @@ def test_through_a_background_save_and_a_conversion(tmp_path, hardware):
         with engines.on_first_rank() as first:
             if first:
                 zeroload.convert(tmp_path / "saved", tmp_path / "copy", resumable=True)
-        zeroload.resume(new, tmp_path / "copy")
+        zeroload.resume(new := start("8-bit", "3-bf16", seed=2), tmp_path / "copy")
         step(new)
         assert_same(progress(new), progress(old))
 
