@@ -88,8 +88,10 @@ def test_without_a_dtype_codes_and_scales_stay_as_they_are(tmp_path):
     assert raw(holder.weight) == raw(hf.files_of(source)[DOWN])
 
 
-def test_every_float8_code_and_scales_for_a_tensor_or_a_channel(tmp_path):
-    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16)
+@pytest.mark.parametrize("nan", [None, 0x7F, 0xFF])
+def test_every_float8_code_and_scales_for_a_tensor_or_a_channel(nan, tmp_path):
+    codes = [code if code & 0x7F != 0x7F or code == nan else 0 for code in range(256)]
+    codes = torch.tensor(codes, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16)
     scales = {"a": torch.tensor(0.3), "b": torch.rand(16), "c": torch.rand(16, 1)}
     state = (
         {f"{name}.weight": codes.clone() for name in scales}

@@ -122,6 +122,11 @@ def _rows_of(stored: StoredTensor, row_bytes: int, rows: Run) -> torch.Tensor:
     return _viewed(stored.bytes_of(rows.offset * length, rows.length * length), "uint8").view(rows.length, -1)
 
 
+def _has_nan(float8: torch.Tensor) -> bool:
+    codes = float8.numpy()
+    return bool(codes.max() == 0xFF or codes.view("i1").max() == 0x7F)
+
+
 def _decoded(
     data: torch.Tensor, dtype: str, packing: Packing, start: int, stop: int, out: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -130,6 +135,10 @@ def _decoded(
 
     if out is None:
         out = data.new_empty((len(data), stop - start), dtype=torch.float32)
+    if packing == "none" and dtype == "float8_e4m3fn" and not _has_nan(codes := data[:, start:stop]):
+        # Ten times as fast as torch's cast. Moved into a float16, the bits mean a number that is 256 times as small.
+        halves = codes.view(torch.int8).to(torch.int16).mul_(1 << 7).bitwise_and_(~(1 << 14))
+        return out.copy_(halves.view(torch.float16)).mul_(256)
     if packing == "none":
         return out.copy_(data[:, start:stop].view(dtypes.to_torch(dtype)))
     if packing == "int8":
