@@ -5,6 +5,7 @@ hooks: [scripts/mkdocs_hooks.py]
 nav:
   - README.md
   - docs/quick-start.md
+  - docs/unchanged-scripts.md
   - docs/recipes.md
   - Topics:
       - docs/loading.md

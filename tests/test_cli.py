@@ -77,6 +77,11 @@ def test_inspect_says_what_is_wrong(command, change, quick, thorough, named):
     assert named in out.splitlines()[-1]
 
 
+def test_the_version_is_the_changelogs(command):
+    version = re.search(r"^## (.*)", (DOCS.parent / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert command("--version")[:2] == (0, f"zeroload {version}\n")
+
+
 def test_convert_options(command):
     saved("w", {"ema": {f"m.{name}": value for name, value in weights().items()}, "model": weights(1)})
     save_file({"extra": torch.ones(1)}, "base")

@@ -89,6 +89,14 @@ def run(path=None, steps=4, save=None, stage=3, ours=True, seed=0, validate=Fals
     return state, {key: value for key, value in getattr(module, "restored", {}).items() if key in ("seed", "extra")}
 
 
+def run_the_stock_strategy_under_enable(**options):
+    zeroload.enable()
+    try:
+        return run(ours=False, **options)
+    finally:
+        zeroload.disable()
+
+
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
 
@@ -108,6 +116,9 @@ def test_lightnings_folder_resumes_on_another_world_size(on_ranks, tmp_path, sta
     unbroken, _ = run()
     (halfway, _), *_ = on_ranks(3, run, steps=2, save=tmp_path / "x.ckpt", stage=stage, ours=False)
     for state, restored in on_ranks(2, run, path=tmp_path / "x.ckpt", seed=1):
+        assert_close(state, unbroken)
+        assert restored == {"seed": 0}
+    for state, restored in on_ranks(2, run_the_stock_strategy_under_enable, path=tmp_path / "x.ckpt", seed=1):
         assert_close(state, unbroken)
         assert restored == {"seed": 0}
     for state, _ in on_ranks(2, run, path=tmp_path / "x.ckpt", seed=1, validate=True):

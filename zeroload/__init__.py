@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from zeroload.ops.resume import resume
     from zeroload.ops.save import save, save_async
     from zeroload.ops.stream import Stream, state_dict, stream
+    from zeroload.patches import disable, enable
 
 __all__ = [
     "Average",
@@ -44,6 +45,8 @@ __all__ = [
     "ZeroloadError",
     "blend",
     "convert",
+    "disable",
+    "enable",
     "init_distributed",
     "load",
     "open",
@@ -67,6 +70,7 @@ _MODULES = {
     "ops.resume": ("resume",),
     "ops.save": ("save", "save_async"),
     "ops.stream": ("Stream", "state_dict", "stream"),
+    "patches": ("disable", "enable"),
 }
 
 

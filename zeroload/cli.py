@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, ZeroloadError
@@ -36,7 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    arguments = _parser().parse_args(argv)
+    # DeepSpeed's launcher adds that option to every command.
+    arguments = _parser().parse_args(
+        [one for one in (sys.argv[1:] if argv is None else argv) if not one.startswith("--local_rank=")]
+    )
     try:
         code = arguments.run(arguments)
         sys.stdout.flush()
@@ -56,9 +60,20 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_FAILED, f"{self.prog}: {_printable(message)}. See `{self.prog} --help`.\n")
 
 
+class _Version(argparse.Action):
+    """argparse's own would look it up for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib import metadata
+
+        print("zeroload", metadata.version("zeroload"))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="zeroload", description="Look into, convert, compare and prune checkpoints.")
-    commands = parser.add_subparsers(required=True, metavar="{inspect,convert,diff,prune}")
+    commands = parser.add_subparsers(required=True, metavar="{inspect,convert,diff,prune,doctor}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
 
     inspect = commands.add_parser("inspect", help="say what a checkpoint is, whether it is whole, and a run's tags")
     inspect.set_defaults(run=_inspect)
@@ -98,6 +113,10 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("--keep", type=int, metavar="N", help="how many whole tags stay as they are")
     prune.add_argument("--weights-only", action="store_true", help="the older tags keep their weights")
     prune.add_argument("--dry-run", action="store_true", help="only say what would go")
+
+    doctor = commands.add_parser("doctor", help="print versions, ranks, hosts and devices, for a bug report")
+    doctor.set_defaults(run=_doctor)
+    doctor.add_argument("folder", nargs="?", type=Path, help="also say whether all ranks share it, and how fast it is")
     return parser
 
 
@@ -235,6 +254,13 @@ def _prune(arguments: argparse.Namespace) -> int:
     for tag, nbytes, why in outcomes:
         _say(f"{tag}: stays, since {why}" if why else f"{tag}: {removed} {what} ({format_bytes(nbytes)})")
     _say(f"{freed} {format_bytes(sum(outcome.freed_bytes for outcome in outcomes))}.")
+    return _OK
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from zeroload.ops.doctor import examine
+
+    _say(*examine(arguments.folder))
     return _OK
 
 

@@ -1,11 +1,13 @@
 import pytest
 import torch
+import transformers
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from peft import PeftModel
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+import zeroload
 from tests import test_lightning
 from tests.support import engines, quantized
 from tests.support import transformers_models as hf
@@ -108,3 +110,16 @@ def test_the_page_on_fsdp_which_never_imports_deepspeed(base, tmp_path):
     assert "resumed at 2" in in_a_shell(tmp_path, commands)
     trained, first = (AutoModelForCausalLM.from_pretrained(one) for one in (tmp_path / "fsdp_run", base))
     assert 0 < (trained.lm_head.weight - first.lm_head.weight).abs().max() < 1e-3
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_a_processor_makes_the_folder_one_that_a_pipeline_runs(base, tmp_path):
+    model, tokenizer = hf.partitioned(AutoModelForCausalLM, base, "3-fp32"), AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    zeroload.save(model, tmp_path / "out", processor=tokenizer)
+    with hf.without_deepspeed():
+        ours, theirs = (
+            transformers.pipeline("text-generation", str(one), device="cpu") for one in (tmp_path / "out", base)
+        )
+        assert ours(TEXT, max_new_tokens=2, do_sample=False) == theirs(TEXT, max_new_tokens=2, do_sample=False)
+    assert ours.tokenizer.chat_template == tokenizer.chat_template

@@ -25,6 +25,11 @@ from tests.support.pool import free_port
 folder, kills, steps = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 
 
+def kill(start):
+    (folder / f"kill{start}").touch()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def train(start):
     rng, run = random.Random(start), folder / "run"
     zeroload.init_distributed()
@@ -37,7 +42,7 @@ def train(start):
                 (folder / newest.name).touch()
                 damage.flip(rng.choice(sorted(newest.rglob("[mo]*.safetensors"))))
     if is_doomed and dist.get_rank() == victim:
-        threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        threading.Timer(seconds, kill, [start]).start()
 
     if not (report := zeroload.resume(engine, run, missing_ok=True, fallback=True)):
         zeroload.load(engine, training.weights(training.Dropping))

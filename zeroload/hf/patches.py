@@ -1,4 +1,4 @@
-"""`enable` and `disable`: zeroload for scripts that don't call it."""
+"""`hf.enable` and `hf.disable`: the patches for transformers, TRL and Accelerate."""
 
 from __future__ import annotations
 
@@ -34,6 +34,10 @@ def enable() -> None:
         stack.enter_context(wrapped(Accelerator, "get_state_dict", saving.accelerate_get_state_dict))
         stack.enter_context(wrapped(Accelerator, "save_model", saving.accelerate_save_model))
         _enabled.append(stack.pop_all())
+
+
+def is_enabled() -> bool:
+    return bool(_enabled)
 
 
 def disable() -> None:

@@ -44,10 +44,11 @@ class _Options(StateOptions):
     overwrite: bool = False
     optimizer: Any = None
     scheduler: Any = None
+    processor: Any = None
 
     def shared(self) -> dict[str, Any]:
         """For `collective`: the optimizer, and those that ranks compare. The others show in the names."""
-        in_names = ("rename", "include", "exclude", "trainable_only", "client_state", "scheduler")
+        in_names = ("rename", "include", "exclude", "trainable_only", "client_state", "scheduler", "processor")
         return {name: value for name, value in vars(self).items() if name not in in_names}
 
 
@@ -67,6 +68,7 @@ def save(
     trainable_only: bool = False,
     adapter: str | None = None,
     merge_lora: bool = False,
+    processor: Any = None,
     resumable: bool = False,
     client_state: Mapping[Any, Any] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
@@ -97,6 +99,7 @@ def save(
         trainable_only: Whether to leave out frozen parameters.
         adapter: The PEFT adapter to save, in place of the active one.
         merge_lora: Whether to write a PEFT model as its base model, with the adapter added to the weights.
+        processor: A tokenizer or processor of transformers, which goes into the folder in the same step.
         resumable: Whether to add all that [`resume`][zeroload.resume] needs, such as the optimizer's state.
         client_state: Plain data of your own, which `resume` gives back. Each rank may pass its own.
         optimizer: For a resumable save of a model that has no engine, as under FSDP2.
@@ -178,6 +181,8 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
     if options.resumable:
         model.require_own_weights("A resumable save")
     form: Form = "file" if format_of(destination.path) else "folder"
+    if options.processor is not None and form == "file":
+        raise ValueError(f"A processor has files of its own, and {destination.path} is one file. Name a folder.")
     state = ModelState(model, call.executor, options, form, options.resumable)
     state.require_plain()
     tensors = [one.source for one in state.tensors]
@@ -198,6 +203,7 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
     side_files = {}
     if group.rank == 0:
         side_files = state.view.side_files(layouts.main_dtype(entries)) if layout.is_folder else {}
+        side_files |= {} if options.processor is None else models.files_of(options.processor)
         with group.working():
             destination.check(layout, side_files)
     return Prepared(tensors, layout, side_files, destination), len(state.hooked)

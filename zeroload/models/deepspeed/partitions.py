@@ -62,12 +62,31 @@ def is_partitioned(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "ds_id")
 
 
+def exist() -> bool:
+    """Whether this process has partitioned any parameter."""
+    return bool(sys.modules["deepspeed"].zero.Init.param_id)
+
+
+def is_being_gathered(parameter: Any) -> bool:
+    """Whether it is inside a `GatheredParameters` block. The oldest releases leave no sign of that."""
+    return bool(getattr(parameter, "_ds_z3_gathered_param_context_depth", 0))
+
+
+def needs_gathering(parameter: Any) -> bool:
+    """Whether a write to it would fail, or be undone by the next step."""
+    if not is_partitioned(parameter):
+        return False
+    return parameter.shape != parameter.ds_shape or (
+        parameter.ds_persist and sys.modules["deepspeed"].__version_minor__ >= 19
+    )
+
+
 def full_shape(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.ds_shape if is_partitioned(tensor) else tensor.shape)
 
 
 def partition(name: str, parameter: Any, groups: Groups) -> Piece:
-    if getattr(parameter, "_ds_z3_gathered_param_context_depth", 0):
+    if is_being_gathered(parameter):
         raise UnsupportedError(
             f"{name} is inside a GatheredParameters block, whose copy and the partition may differ. "
             "Call zeroload outside the block: it needs no gathering."

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from zeroload.core.errors import UnsupportedError
 from zeroload.core.names import resolve_prefixes
 from zeroload.formats.folder import QUANTIZATION_KEY
 from zeroload.models.wrappers import own_class
@@ -109,6 +110,19 @@ def side_files(model: Any, dtype: str | None, untied: bool, is_quantized: bool) 
         config.save_pretrained(folder)
         if model.can_generate() and getattr(model, "generation_config", None) is not None:
             model.generation_config.save_pretrained(folder)
+        return read_files(folder)
+
+
+def files_of(processor: Any) -> dict[str, bytes]:
+    if not hasattr(processor, "save_pretrained"):
+        raise TypeError(f"processor must be a tokenizer or a processor of transformers, not {type(processor).__name__}")
+    with tempfile.TemporaryDirectory() as folder:
+        processor.save_pretrained(folder)
+        if inner := [path.name for path in Path(folder).iterdir() if path.is_dir()]:
+            raise UnsupportedError(
+                f"This processor writes the subfolder {inner[0]}, which a save can't. Nothing was changed. Leave it "
+                "out, and call its save_pretrained afterwards."
+            )
         return read_files(folder)
 
 

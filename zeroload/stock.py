@@ -1,0 +1,194 @@
+"""PyTorch's and DeepSpeed's own methods, as `enable` replaces them.
+
+Each is the method that it replaces, unless that would fail or write a hollow file.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+
+from zeroload.core.errors import CheckpointError, ZeroloadError, shorten
+from zeroload.core.patching import replaced, wrapped
+from zeroload.formats import tags
+from zeroload.formats.folder import ALL_POINTS
+from zeroload.formats.table import FORMATS
+from zeroload.models.deepspeed import partitions
+from zeroload.ops.call import collective
+from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.ops.load import load
+from zeroload.ops.resume import CLIENT_STATE, resume_into
+from zeroload.ops.save import save
+from zeroload.ops.sources.state import LoadOptions
+from zeroload.ops.stream import state_dict
+from zeroload.ranks.group import RankGroup
+
+# Inside another module, a model has its bare state dict: none of its library's conversions, nor its own override.
+_INNER = "inner."
+_OPTIMIZER_FILE = re.compile(r".*zero_pp_rank_(\d+)_mp_rank_\d+_optim_states\.pt")
+# What `load_checkpoint` doesn't return as `client_state`.
+_RESTORED = ("module", "optimizer", "lr_scheduler", "skipped_steps", "global_steps", "dp_world_size", "mp_world_size")
+_DEPTH_SEARCHED = 4
+_is_deepspeeds_own = ContextVar("is_deepspeeds_own", default=False)
+
+
+@contextmanager
+def hooked() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(nn.Module, "load_state_dict", _load_state_dict))
+        stack.enter_context(replaced(torch, "save", _guarded(torch.save)))
+        stack.enter_context(wrapped(deepspeed.DeepSpeedEngine, "load_module_state_dict", _as_it_is))
+        stack.enter_context(wrapped(deepspeed.DeepSpeedEngine, "save_16bit_model", _save_16bit_model))
+        stack.enter_context(wrapped(deepspeed.DeepSpeedEngine, "load_checkpoint", _load_checkpoint))
+        yield
+
+
+def _as_it_is(_: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    before = _is_deepspeeds_own.set(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _is_deepspeeds_own.reset(before)
+
+
+def _bare(module: nn.Module) -> nn.Module:
+    return nn.ModuleDict({_INNER[:-1]: module})
+
+
+def _load_state_dict(
+    module: nn.Module, original: Any, state_dict: Any, strict: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    """A script that has gathered the parameters itself may be calling on one rank."""
+    names = state_dict if isinstance(state_dict, Mapping) and not _is_deepspeeds_own.get() else ()
+    given = [one for name, one in module.named_parameters(remove_duplicate=False) if name in names] if names else []
+    if any(map(partitions.is_being_gathered, given)) or not any(map(partitions.needs_gathering, given)):
+        return original(state_dict, strict, *args, **kwargs)
+    try:
+        report = load(_bare(module), state_dict, strict=strict, rename=_INNER.__add__, timeout=TIMEOUT_SECONDS)
+    except ZeroloadError as error:
+        # Its advice is for the options of `load`.
+        error.args = (
+            re.sub(rf"(?<![\w.]){re.escape(_INNER)}", "", str(error)) + " Only zeroload.load has such options.",
+        )
+        raise
+    return _IncompatibleKeys(*([name.removeprefix(_INNER) for name in some] for some in report))
+
+
+def _guarded(original: Any) -> Any:
+    @functools.wraps(original)
+    def save(obj: Any, *args: Any, **kwargs: Any) -> Any:
+        # DeepSpeed's own checkpoints hold the placeholders beside the partitions.
+        is_own = sys._getframe(1).f_globals.get("__name__", "").startswith("deepspeed.")
+        if not is_own and partitions.exist() and (hollow := [*itertools.islice(_placeholders(obj, ""), 1000)]):
+            raise CheckpointError(
+                f"torch.save would write tensors without their data, because the model is partitioned by ZeRO-3: "
+                f"{shorten(hollow)}. Nothing was written. On every rank, and not under `if rank == 0:`, call "
+                "zeroload.save(model, path) or engine.save_16bit_model(folder)."
+            )
+        return original(obj, *args, **kwargs)
+
+    return save
+
+
+def _placeholders(value: Any, name: str, depth: int = 0) -> Iterator[str]:
+    """A state dict's tensors have lost DeepSpeed's marks, so only their names and shapes tell."""
+    if isinstance(value, torch.Tensor):
+        is_parameter = partitions.is_partitioned(value) or name.endswith(("weight", "bias"))
+        yield from [name] * (is_parameter and not value.is_nested and value.shape == (0,))
+    elif depth < _DEPTH_SEARCHED and isinstance(value, nn.Module | dict | list | tuple):
+        items: Any = value.items() if isinstance(value, dict) else None
+        for key, item in items or (value.named_parameters() if isinstance(value, nn.Module) else enumerate(value)):
+            yield from _placeholders(item, f"{name}.{key}".removeprefix("."), depth + 1)
+
+
+def _save_16bit_model(
+    engine: Any,
+    original: Any,
+    save_dir: Any,
+    save_filename: str = "pytorch_model.bin",
+    exclude_frozen_parameters: bool = False,
+) -> bool:
+    if not engine.zero_optimization_partition_weights() or not is_supported(engine, "save_16bit_model"):
+        return original(save_dir, save_filename, exclude_frozen_parameters)
+    path, model = Path(save_dir, save_filename), _bare(engine.module)
+    options: dict[str, Any] = {"rename": {_INNER: ""}, "trainable_only": exclude_frozen_parameters}
+    if path.suffix in FORMATS["torch"].suffixes:
+        save(model, path, overwrite=True, timeout=TIMEOUT_SECONDS, **options)
+    elif state := state_dict(model, timeout=TIMEOUT_SECONDS, **options):  # It is a torch file under any name.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(state, path)
+    return True
+
+
+def _load_checkpoint(
+    engine: Any,
+    original: Any,
+    load_dir: Any,
+    tag: Any = None,
+    load_module_strict: bool = True,
+    load_optimizer_states: bool = True,
+    load_lr_scheduler_states: bool = True,
+    load_module_only: bool = False,
+    custom_load_fn: Any = None,
+) -> Any:
+    group, found = RankGroup("load_checkpoint", None, TIMEOUT_SECONDS), None
+    if custom_load_fn is None and not engine.load_universal_checkpoint():
+        with group.assembled():
+            found = group.share(
+                "looking at the folder", _from_elsewhere(engine, load_dir, tag) if not group.rank else None
+            )
+    with_state = not load_module_only and hasattr(engine.optimizer, "step")
+    if not found or not is_supported(engine, "load_checkpoint", with_state, from_deepspeed=bool(found[1])):
+        flags = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
+        return original(load_dir, tag, *flags, custom_load_fn)
+    folder, first_file = found
+    exclude = [f"{CLIENT_STATE}*"] if first_file else None
+    options, client_state = (
+        LoadOptions(load_module_strict, exclude=exclude, reset_optimizer=not load_optimizer_states),
+        {},
+    )
+    if first_file:  # It may hold any object, and the script has asked DeepSpeed to rebuild those.
+        saved = torch.load(first_file, "cpu", mmap=True, weights_only=False)
+        client_state = {key: value for key, value in saved.items() if key not in _RESTORED}
+    if not with_state:
+        load(engine, folder, strict=load_module_strict, timeout=TIMEOUT_SECONDS)
+        return str(first_file or folder), client_state
+    with (
+        nullcontext() if load_lr_scheduler_states else replaced(engine, "lr_scheduler", None),
+        collective("load_checkpoint", engine, None, "auto", None, TIMEOUT_SECONDS, None, **options.shared()) as call,
+    ):
+        report = resume_into(call, folder, options, saved_hyperparameters=load_optimizer_states)
+    assert report
+    return str(first_file or folder), client_state or report.client_state
+
+
+def _from_elsewhere(engine: Any, run: Any, tag: Any) -> tuple[Path, Path | None] | None:
+    """The checkpoint's folder and its first model file, if DeepSpeed could not read it into this engine."""
+    run = Path(run)
+    tag = tags.latest(run, set(os.listdir(run))) if tag is None and run.is_dir() else tag
+    folder = run if tag is None else run / str(tag)
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    if not (models := [name for name in names if name.endswith("model_states.pt") and "mp_rank" in name]):
+        return (
+            (folder, None) if any(name.startswith(tags.TRACES) for name in names) and {*names} & {*ALL_POINTS} else None
+        )
+    if tag is None or any(name.startswith(("layer_", "expp_")) for name in names) or engine.mp_world_size > 1:
+        return None  # Its ranks' files differ in more than their shares.
+    ranks = {match[1] for match in map(_OPTIMIZER_FILE.fullmatch, names) if match}
+    stage, was_partitioned = engine.zero_optimization_stage(), models[0].startswith("zero_pp_rank")
+    is_same = was_partitioned == (stage == 3) and len(ranks) in (engine.seq_dp_world_size, *[0] * (stage == 0))
+    is_local = engine.use_node_local_storage() or not hasattr(engine.optimizer, "step")
+    return None if is_same or (is_local and was_partitioned == (stage == 3)) else (folder, folder / models[0])
