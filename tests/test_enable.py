@@ -4,6 +4,7 @@ import contextlib
 import copy
 import subprocess
 import sys
+from argparse import Namespace
 
 import deepspeed
 import pytest
@@ -79,7 +80,7 @@ def test_torch_save_writes_no_hollow_file_and_save_16bit_model_a_whole_one(tmp_p
     engine = engines.engine()
     with enabled():
         state = engine.module.state_dict()
-        for hollow in (state, {"model": copy.deepcopy(state), "epoch": 1}, engine.module):
+        for hollow in (state, {"model": copy.deepcopy(state), "epoch": 1}, Namespace(state=state), engine.module):
             with pytest.raises(zeroload.CheckpointError, match=r"embed.weight.*zeroload.save\(model, path\)"):
                 torch.save(hollow, tmp_path / "hollow.bin")
         assert engine.save_16bit_model(tmp_path) and engine.save_16bit_model(tmp_path, "trained", True)
@@ -127,6 +128,10 @@ def test_load_checkpoint_from_other_ranks_or_another_stage(ranks, setup, writer,
     [
         "import sys, __main__; print(__name__, __main__.__file__, sys.argv, sys.path[0], 'torch' in sys.modules)",
         "raise SystemExit(7)",
+        pytest.param(
+            "import accelerate, sys; print({'transformers', 'deepspeed'} & {*sys.modules})", marks=pytest.mark.slow
+        ),
+        pytest.param("from torch import save; import pickle; print(pickle.dumps(save))", marks=pytest.mark.slow),
         "def fail():\n    1 / 0\nfail()",
         "import os; os.kill(os.getpid(), 15)",
         "raise KeyboardInterrupt",

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -41,14 +40,26 @@ def disable() -> None:
         _enabled.pop().close()
 
 
+def _patch_torch(stack: ExitStack) -> None:
+    from zeroload import stock
+
+    stack.enter_context(stock.torch_hooked())
+
+
 def _patch_deepspeed(stack: ExitStack) -> None:
     from zeroload import stock
 
-    stack.enter_context(stock.hooked())
+    stack.enter_context(stock.deepspeed_hooked())
+
+
+def _patch_accelerate(stack: ExitStack) -> None:
+    from zeroload.hf import accelerator
+
+    stack.enter_context(accelerator.hooked())
 
 
 def _patch_transformers(stack: ExitStack) -> None:
-    if all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
+    if importlib.util.find_spec("accelerate"):
         from zeroload.hf import patches
 
         if not patches.is_enabled():
@@ -56,15 +67,20 @@ def _patch_transformers(stack: ExitStack) -> None:
             stack.callback(patches.disable)
 
 
+_PATCHES = {
+    "torch": _patch_torch,
+    "deepspeed": _patch_deepspeed,
+    "accelerate": _patch_accelerate,
+    "transformers": _patch_transformers,
+}
+
+
 class _Watcher:
     """An import finder that finds nothing itself, and patches a library when its import has ended."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack, self._importing = stack, set[str]()
-        self._due: dict[tuple[str, ...], Callable[[ExitStack], None]] = {
-            ("deepspeed",): _patch_deepspeed,
-            ("transformers", "accelerate"): _patch_transformers,
-        }
+        self._due = dict(_PATCHES)
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name not in _WATCHED or name in self._importing:
@@ -85,7 +101,7 @@ class _Watcher:
 
     def patch_what_is_imported(self) -> None:
         while not self._importing and self in sys.meta_path:
-            if not (names := next((one for one in self._due if not sys.modules.keys().isdisjoint(one)), None)):
+            if not (name := next((one for one in self._due if one in sys.modules), None)):
                 return
             with replaced(self, "_importing", {"zeroload"}):
-                self._due.pop(names)(self._stack)
+                self._due.pop(name)(self._stack)

@@ -5,18 +5,20 @@ Each is the method that it replaces, unless that would fail or write a hollow fi
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-import deepspeed
 import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
@@ -40,19 +42,32 @@ from zeroload.ranks.group import RankGroup
 _INNER = "inner."
 _OPTIMIZER_FILE = re.compile(r".*zero_pp_rank_(\d+)_mp_rank_\d+_optim_states\.pt")
 # What `load_checkpoint` doesn't return as `client_state`.
-_RESTORED = ("module", "optimizer", "lr_scheduler", "skipped_steps", "global_steps", "dp_world_size", "mp_world_size")
+_RESTORED = {"module", "optimizer", "lr_scheduler", "data_sampler", "random_ltd", "skipped_steps", "global_steps"}
+_RESTORED |= {"dp_world_size", "mp_world_size"}
 _DEPTH_SEARCHED = 4
 _is_deepspeeds_own = ContextVar("is_deepspeeds_own", default=False)
 
 
 @contextmanager
-def hooked() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(wrapped(nn.Module, "load_state_dict", _load_state_dict))
-        stack.enter_context(replaced(torch, "save", _guarded(torch.save)))
-        stack.enter_context(wrapped(deepspeed.DeepSpeedEngine, "load_module_state_dict", _as_it_is))
-        stack.enter_context(wrapped(deepspeed.DeepSpeedEngine, "save_16bit_model", _save_16bit_model))
-        stack.enter_context(wrapped(deepspeed.DeepSpeedEngine, "load_checkpoint", _load_checkpoint))
+def torch_hooked() -> Iterator[None]:
+    guarded = _guarded(torch.save)
+    with (
+        wrapped(nn.Module, "load_state_dict", _load_state_dict),
+        replaced(torch, "save", guarded),
+        replaced(torch.serialization, "save", guarded),
+    ):
+        yield
+
+
+@contextmanager
+def deepspeed_hooked() -> Iterator[None]:
+    from deepspeed import DeepSpeedEngine
+
+    with (
+        wrapped(DeepSpeedEngine, "load_module_state_dict", _as_it_is),
+        wrapped(DeepSpeedEngine, "save_16bit_model", _save_16bit_model),
+        wrapped(DeepSpeedEngine, "load_checkpoint", _load_checkpoint),
+    ):
         yield
 
 
@@ -72,8 +87,11 @@ def _load_state_dict(
     module: nn.Module, original: Any, state_dict: Any, strict: bool = True, *args: Any, **kwargs: Any
 ) -> Any:
     """A script that has gathered the parameters itself may be calling on one rank."""
-    names = state_dict if isinstance(state_dict, Mapping) and not _is_deepspeeds_own.get() else ()
-    given = [one for name, one in module.named_parameters(remove_duplicate=False) if name in names] if names else []
+    given = []
+    if partitions.exist() and isinstance(state_dict, Mapping) and not _is_deepspeeds_own.get():
+        given = [one for name, one in module.named_parameters(remove_duplicate=False) if name in state_dict]
+        if not given and any(one._load_state_dict_pre_hooks for one in module.modules()):  # They may rename.
+            given = [*module.parameters()]
     if any(map(partitions.is_being_gathered, given)) or not any(map(partitions.needs_gathering, given)):
         return original(state_dict, strict, *args, **kwargs)
     try:
@@ -108,10 +126,18 @@ def _placeholders(value: Any, name: str, depth: int = 0) -> Iterator[str]:
     if isinstance(value, torch.Tensor):
         is_parameter = partitions.is_partitioned(value) or name.endswith(("weight", "bias"))
         yield from [name] * (is_parameter and not value.is_nested and value.shape == (0,))
-    elif depth < _DEPTH_SEARCHED and isinstance(value, nn.Module | dict | list | tuple):
-        items: Any = value.items() if isinstance(value, dict) else None
-        for key, item in items or (value.named_parameters() if isinstance(value, nn.Module) else enumerate(value)):
+    elif depth < _DEPTH_SEARCHED:
+        for key, item in _children(value):
             yield from _placeholders(item, f"{name}.{key}".removeprefix("."), depth + 1)
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, nn.Module):
+        return value.named_parameters()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    is_record = isinstance(value, Namespace | SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    return (value if isinstance(value, dict) else getattr(value, "__dict__", {}) if is_record else {}).items()
 
 
 def _save_16bit_model(
@@ -127,9 +153,14 @@ def _save_16bit_model(
     options: dict[str, Any] = {"rename": {_INNER: ""}, "trainable_only": exclude_frozen_parameters}
     if path.suffix in FORMATS["torch"].suffixes:
         save(model, path, overwrite=True, timeout=TIMEOUT_SECONDS, **options)
-    elif state := state_dict(model, timeout=TIMEOUT_SECONDS, **options):  # It is a torch file under any name.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(state, path)
+        return True
+    # It is a torch file under any name.
+    state, group = state_dict(model, timeout=TIMEOUT_SECONDS, **options), RankGroup("save", None, TIMEOUT_SECONDS)
+    with group.assembled(), group.working():
+        if group.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(state, draft := path.with_name(f".{path.name}.partial"))
+            draft.replace(path)
     return True
 
 
@@ -145,7 +176,8 @@ def _load_checkpoint(
     custom_load_fn: Any = None,
 ) -> Any:
     group, found = RankGroup("load_checkpoint", None, TIMEOUT_SECONDS), None
-    if custom_load_fn is None and not engine.load_universal_checkpoint():
+    # An engine of only some ranks may be loaded on only those.
+    if engine.seq_dp_world_size == group.size and not (custom_load_fn or engine.load_universal_checkpoint()):
         with group.assembled():
             found = group.share(
                 "looking at the folder", _from_elsewhere(engine, load_dir, tag) if not group.rank else None
@@ -185,7 +217,7 @@ def _from_elsewhere(engine: Any, run: Any, tag: Any) -> tuple[Path, Path | None]
         return (
             (folder, None) if any(name.startswith(tags.TRACES) for name in names) and {*names} & {*ALL_POINTS} else None
         )
-    if tag is None or any(name.startswith(("layer_", "expp_")) for name in names) or engine.mp_world_size > 1:
+    if tag is None or any(name.startswith(("layer_", "expp_")) for name in names):
         return None  # Its ranks' files differ in more than their shares.
     ranks = {match[1] for match in map(_OPTIMIZER_FILE.fullmatch, names) if match}
     stage, was_partitioned = engine.zero_optimization_stage(), models[0].startswith("zero_pp_rank")

@@ -22,7 +22,7 @@ from zeroload.core.patching import replaced, wrapped
 from zeroload.formats import folder as folders
 from zeroload.formats import ownership
 from zeroload.formats.history import History
-from zeroload.hf.saving import count_not_finite
+from zeroload.hf.accelerator import count_not_finite
 from zeroload.ranks.group import RankGroup
 from zeroload.storage import drafts, fs
 from zeroload.storage.disk import sync

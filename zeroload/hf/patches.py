@@ -8,10 +8,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import transformers
-from accelerate import Accelerator  # type: ignore[import-untyped,unused-ignore]
 
 from zeroload.core.patching import wrapped
-from zeroload.hf import guards, pretrained, saving, trainer, trl
+from zeroload.hf import accelerator, guards, pretrained, trainer, trl
 
 _enabled: list[ExitStack] = []
 
@@ -31,8 +30,7 @@ def enable() -> None:
         stack.enter_context(trl.hooked())
         for name, override in trainer.overrides().items():
             stack.enter_context(wrapped(transformers.Trainer, name, functools.partial(_unless_mixed_in, override)))
-        stack.enter_context(wrapped(Accelerator, "get_state_dict", saving.accelerate_get_state_dict))
-        stack.enter_context(wrapped(Accelerator, "save_model", saving.accelerate_save_model))
+        stack.enter_context(accelerator.hooked())
         _enabled.append(stack.pop_all())
 
 

@@ -1,4 +1,4 @@
-"""How the Trainer's or Accelerate's model gets into a folder: by `save`, or by code that needs its whole weights."""
+"""How the Trainer's model gets into a folder: by `save`, or by code that needs its whole weights."""
 
 from __future__ import annotations
 
@@ -15,27 +15,22 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.trainer import PREFIX_CHECKPOINT_DIR, TRAINING_ARGS_NAME
 
-from zeroload.core.catalog import Location
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced
-from zeroload.core.runs import Run
-from zeroload.formats.folder import ADAPTER_NAME, ALL_POINTS, STATE_PREFIX
+from zeroload.formats.folder import ADAPTER_NAME
 from zeroload.formats.ownership import Flaw
+from zeroload.hf.accelerator import has_training_state, may_overwrite
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapters
-from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, is_supported
+from zeroload.ops.fallback import fall_back
 from zeroload.ops.save import save
 from zeroload.ops.stream import state_dict
 from zeroload.ranks.group import RankGroup
-from zeroload.storage import fs
 from zeroload.storage.drafts import DRAFT_PREFIX
-from zeroload.storage.urls import locate
 
 T = TypeVar("T")
-# Counting NaNs takes a few bytes of memory for each.
-_BLOCK_ELEMENTS = 1 << 22
 
 
 def group_of(trainer: Any, verb: str) -> RankGroup:
@@ -66,7 +61,7 @@ def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> dic
         inner.train()
     for adapter, place in adapter_folders(model, folder):
         with_state = resumable and place == folder
-        overwrite = _may_overwrite(group_of(trainer, "save_model"), model, place)
+        overwrite = may_overwrite(group_of(trainer, "save_model"), model, place)
         with schedule_in_engine(trainer) if with_state else nullcontext():
             elsewhere = _frozen_adapters(engines.unwrap(model)[0], but=adapter) if with_state else None
             report = save_to(
@@ -91,7 +86,7 @@ def _without(names: set[str] | None) -> Callable[[str], str | None] | None:
 def is_this_steps_checkpoint(trainer: Any, folder: Path) -> bool:
     """Collective. Callbacks save the model into it once more, which must leave it one that resumes."""
     is_named = folder.name == f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-    has_state = on_rank_0(trainer, "save_model", lambda: is_named and _has_training_state(folder))
+    has_state = on_rank_0(trainer, "save_model", lambda: is_named and has_training_state(folder))
     return has_state and engines.is_engine(trainer.model_wrapped)
 
 
@@ -207,75 +202,3 @@ def save_encoded_prompt(trainer: Any, folder: Path) -> None:
     own = [one for name, one in model.named_parameters() if not model.peft_config.keys().isdisjoint(name.split("."))]
     with partitions.gathered([*filter(is_partitioned, own)], writing=False), torch.no_grad():
         model.save_pretrained(str(folder), is_main_process=trainer.args.should_save)
-
-
-def _is_partitioned_and_supported(model: Any, what: str) -> bool:
-    return any(map(is_partitioned, model.parameters())) and is_supported(model, what)
-
-
-def accelerate_get_state_dict(accelerator: Any, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _is_partitioned_and_supported(model, "get_state_dict"):
-        return original(model, *args, **kwargs)
-    return state_dict(model, timeout=TIMEOUT_SECONDS) or None
-
-
-def accelerate_save_model(
-    accelerator: Any,
-    original: Any,
-    model: Any,
-    save_directory: Any,
-    max_shard_size: int | str = "10GB",
-    safe_serialization: bool = True,
-) -> None:
-    if not _is_partitioned_and_supported(model, "save_model"):
-        original(model, save_directory, max_shard_size, safe_serialization)
-        return
-    # Accelerate writes a bare state dict, and inside another module no model is taken for transformers' or PEFT's.
-    save(
-        torch.nn.ModuleDict({"inner": engines.unwrap(model)[0]}),
-        save_directory,
-        rename={"inner.": ""},
-        format="safetensors" if safe_serialization else "torch",
-        max_shard_size=max_shard_size,
-        overwrite=_may_overwrite(RankGroup("save_model", None, TIMEOUT_SECONDS), model, locate(save_directory)),
-        timeout=TIMEOUT_SECONDS,
-    )
-
-
-def _has_training_state(folder: Location) -> bool:
-    names = fs.list_folder(folder) if fs.is_folder(folder) else ()
-    return any(name.startswith(STATE_PREFIX) and fs.is_folder(folder / name) for name in names)
-
-
-def _may_overwrite(group: RankGroup, model: Any, folder: Location) -> bool:
-    """Collective. The frameworks' `save_model` overwrite any weights, and have no `overwrite=`.
-
-    A refusal at the end of a run would lose the model that was just trained, so ours overwrite too, unless that costs
-    training state or finite weights.
-    """
-    with group.assembled():
-        has_weights = group.rank == 0 and any(fs.is_file(folder / name) for name in ALL_POINTS)
-        if not group.share("looking at the folder", has_weights and not _has_training_state(folder)):
-            return False
-        return not group.rendezvous("looking for NaN", any(count_not_finite(model)), any)
-
-
-def count_not_finite(model: Any) -> tuple[int, int]:
-    """The NaNs and the infinities in this rank's share of what is trained."""
-    counts: dict[torch.device, torch.Tensor] = {}
-    for values in _trained_values(model):
-        found = torch.stack([values.isnan().sum(), values.isinf().sum()])
-        counts[values.device] = found + counts.get(values.device, 0)
-    return sum(int(one[0]) for one in counts.values()), sum(int(one[1]) for one in counts.values())
-
-
-def _trained_values(module: Any) -> Iterator[torch.Tensor]:
-    try:
-        model = LiveModel(module, dist.group.WORLD)
-    except UnsupportedError:
-        yield from (getattr(one, "ds_tensor", one).detach() for one in module.parameters() if one.requires_grad)
-        return
-    for piece in (shard.weight for _, shard in model.held() if shard.tensor.requires_grad):
-        for start in range(piece.run.offset, piece.run.stop, _BLOCK_ELEMENTS):
-            run = Run(start, min(_BLOCK_ELEMENTS, piece.run.stop - start))
-            yield piece.read(run)

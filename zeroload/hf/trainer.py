@@ -20,7 +20,7 @@ from transformers import trainer as stock
 
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced, wrapped
-from zeroload.hf import loading, masters, saving, trl
+from zeroload.hf import accelerator, loading, masters, saving, trl
 from zeroload.hf.checkpoints import RUN_FOLDER, CheckpointDraft, Rotation, require_own_folder, uploading
 from zeroload.hf.data_position import DataPosition
 from zeroload.hf.pretrained import lacking
@@ -268,7 +268,7 @@ def _mix_in(name: str, override: Callable[..., Any]) -> None:
 
 def _beneath_subclasses(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Save the model. A subclass's `save_model` runs first, and ours stands in where it calls the stock one."""
-    gather = functools.partial(saving.accelerate_get_state_dict, self.accelerator, self.accelerator.get_state_dict)
+    gather = functools.partial(accelerator.get_state_dict, self.accelerator, self.accelerator.get_state_dict)
     with wrapped(transformers.Trainer, "save_model", save_model), replaced(self.accelerator, "get_state_dict", gather):
         return super(TrainerMixin, self).save_model(*args, **kwargs)
 

@@ -40,7 +40,10 @@ def examine(folder: Path | None) -> list[str]:
         for what, value in facts.items():
             groups = group.rendezvous(f"comparing each {what}", value, ranks_by_value)
             lines += [f"{what}: {one} ({name_ranks(ranks)})" for one, ranks in groups.items()]
-        lines += _try_folder(group, folder) if folder else []
+        if folder and False in (found := group.rendezvous("finding the folder", folder.is_dir(), ranks_by_value)):
+            lines.append(f"folder: {folder} is not there on {name_ranks(found[False])}")
+        elif folder:
+            lines += _try_folder(group, folder)
     dist.destroy_process_group()
     return lines if group.rank == 0 else []
 

@@ -64,7 +64,7 @@ def is_partitioned(tensor: torch.Tensor) -> bool:
 
 def exist() -> bool:
     """Whether this process has partitioned any parameter."""
-    return bool(sys.modules["deepspeed"].zero.Init.param_id)
+    return bool(getattr(getattr(sys.modules.get("deepspeed.runtime.zero"), "Init", None), "param_id", 0))
 
 
 def is_being_gathered(parameter: Any) -> bool:
