@@ -19,7 +19,6 @@ if __name__ == "__main__":
     engine = loaded_engine(arguments.model)
     if arguments.train:
         train_one_step(engine, arguments.model)
-    say(zeroload.save(engine, arguments.destination, max_shard_size=arguments.max_shard_size))
-    if torch.distributed.get_rank() == 0:
-        AutoTokenizer.from_pretrained(arguments.model).save_pretrained(arguments.destination)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    say(zeroload.save(engine, arguments.destination, max_shard_size=arguments.max_shard_size, processor=tokenizer))
     torch.distributed.destroy_process_group()

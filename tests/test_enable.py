@@ -1,7 +1,7 @@
 """`zeroload.enable()` and `zeroload.run`: the stock calls on a partitioned model, and on everything else."""
 
-import contextlib
 import copy
+import re
 import subprocess
 import sys
 from argparse import Namespace
@@ -16,17 +16,9 @@ import zeroload
 from tests.support import engines, training
 from tests.support.cluster import environment, run_together
 from tests.support.engines import all_raise, assert_same, step
+from tests.support.frameworks import enabled
 from tests.support.models import Net, weights
 from tests.support.pool import free_port
-
-
-@contextlib.contextmanager
-def enabled():
-    zeroload.enable()
-    try:
-        yield
-    finally:
-        zeroload.disable()
 
 
 class Halving(Net):
@@ -52,6 +44,25 @@ def test_load_state_dict_sticks_and_has_its_strict_and_its_result():
 
         (halving := engines.engine(make=Halving)).module.load_state_dict(state)
         engines.assert_holds(halving, state | {"body.0.bias": state["body.0.bias"] / 2})
+
+
+@pytest.mark.ranks(2)
+def test_one_partitioned_models_state_dict_loads_into_another():
+    online, target = engines.engine(seed=1, lr=0.1), engines.engine(seed=2)
+    step(online)
+    with enabled():
+        with all_raise(zeroload.CheckpointError, "is hollow") as caught:
+            target.module.load_state_dict(copy.deepcopy(online.module.state_dict()))
+        assert "=" not in str(caught.value)
+        target.module.load_state_dict(online.module.state_dict())
+        engines.assert_holds(target, engines.seen(online))
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_errors_advise_only_what_the_caller_can_pass():
+    with enabled(), all_raise(zeroload.MismatchError, r"embed.weight is \[12, 7\]") as caught:
+        engines.engine().module.load_state_dict(weights(lambda: Net(vocabulary=12)) | {"other": torch.ones(1)})
+    assert re.findall(r"\w+=", str(caught.value)) == ["strict="]
 
 
 @pytest.mark.ranks(2, hardware="cpu")
@@ -153,19 +164,19 @@ def test_a_script_runs_as_it_does_by_itself(script, tmp_path):
 
 
 LAUNCHERS = {
-    "torchrun": "torchrun --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port} -m zeroload.run",
-    "deepspeed": "deepspeed --num_gpus {ranks} --master_port {port} --module zeroload.run",
+    "accelerate": "accelerate launch --use_deepspeed --num_processes {ranks} --main_process_port {port} -m",
+    "deepspeed": "deepspeed --num_gpus {ranks} --master_port {port} --module",
 }
 
 
 def launch(launcher, ranks, *arguments):
     command = LAUNCHERS[launcher].format(ranks=ranks, port=free_port()).split()
-    return run_together(([*command, *arguments], environment(GLOO_SOCKET_IFNAME="lo")))[0]
+    return run_together(([*command, "zeroload.run", *arguments], environment(GLOO_SOCKET_IFNAME="lo")))[0]
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("jobs")
-@pytest.mark.parametrize(("script", "launcher"), [("deepspeed", "deepspeed"), ("accelerate", "torchrun")])
+@pytest.mark.parametrize(("script", "launcher"), [("deepspeed", "deepspeed"), ("accelerate", "accelerate")])
 def test_a_usual_script_trains_on_two_ranks_and_resumes_on_three(script, launcher, tmp_path):
     torch.manual_seed(0)
     plain, data = nn.Sequential(nn.Linear(8, 3), nn.Tanh(), nn.Linear(3, 8)), torch.randn(4, 6, 8)

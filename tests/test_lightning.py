@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import zeroload
 from tests.support import engines
+from tests.support.frameworks import enabled
 from tests.support.models import Net, weights
 from zeroload.lightning import DeepSpeedStrategy
 
@@ -34,6 +35,7 @@ class Ours(DeepSpeedStrategy, OnCpu):
 class Module(lightning.LightningModule):
     def __init__(self, seed):
         super().__init__()
+        self.save_hyperparameters()
         self.seed, self.net = seed, None
 
     def configure_model(self):
@@ -71,7 +73,7 @@ def without_a_gpu():
         yield
 
 
-def run(path=None, steps=4, save=None, stage=3, ours=True, seed=0, validate=False, **options):
+def run(path=None, steps=4, save=None, stage=3, ours=True, seed=0, validate=False, weights_alone=False, **options):
     """Every rank sees the same batch. Gives the weights at the end, and what the module was told on loading."""
     settings = {"max_epochs": steps, "logger": False, "enable_checkpointing": False, "use_distributed_sampler": False}
     settings |= {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
@@ -83,18 +85,15 @@ def run(path=None, steps=4, save=None, stage=3, ours=True, seed=0, validate=Fals
         module, trainer, data = Module(seed), lightning.Trainer(**settings), DataLoader(Net.batch())
         (trainer.validate if validate else trainer.fit)(module, data, ckpt_path=path)
         if save:
-            trainer.save_checkpoint(save)
+            trainer.save_checkpoint(save, weights_only=weights_alone)
     with deepspeed.zero.GatheredParameters(list(module.parameters())):
         state = {name: value.numpy().copy() for name, value in module.state_dict().items()}
     return state, {key: value for key, value in getattr(module, "restored", {}).items() if key in ("seed", "extra")}
 
 
 def run_the_stock_strategy_under_enable(**options):
-    zeroload.enable()
-    try:
+    with enabled():
         return run(ours=False, **options)
-    finally:
-        zeroload.disable()
 
 
 def assert_close(actual, expected):
@@ -137,7 +136,8 @@ def test_a_ckpt_that_does_not_fit_is_an_error(tmp_path):
 def test_classes_in_a_folder_are_rebuilt_only_when_asked(tmp_path, monkeypatch):
     extra = Fraction(1, 7)
     monkeypatch.setattr(Module, "on_save_checkpoint", lambda _, checkpoint: checkpoint.update(extra=extra))
-    run(steps=1, save=tmp_path / "x.ckpt")
+    with pytest.warns(UserWarning, match="leaves save_checkpoint to the library's own code.*Fraction"):
+        run(steps=1, save=tmp_path / "x.ckpt")
     with engines.all_raise(zeroload.UnsupportedError, "'extra' holds an object of class fractions.*weights_only=False"):
         run(tmp_path / "x.ckpt", validate=True)
     assert run(tmp_path / "x.ckpt", validate=True, weights_only=False)[1] == {"extra": extra}
@@ -185,3 +185,70 @@ def test_the_saved_settings_all_win_as_in_lightnings_own_strategy(scheduled, tmp
     run(steps=2, save=tmp_path / "x.ckpt", ours=False)
     configure_with(lr=0.05, weight_decay=0.9, betas=(0.5, 0.9))
     assert_close(run(tmp_path / "x.ckpt")[0], run(tmp_path / "x.ckpt", ours=False)[0])
+
+
+def test_our_saves_resume_on_other_ranks_and_give_a_plain_module(on_ranks, tmp_path):
+    unbroken, _ = run()
+    on_ranks(2, run, steps=1, save=tmp_path / "last.ckpt", ours=False)
+    (halfway, _), _ = on_ranks(2, run, steps=2, save=tmp_path / "last.ckpt")
+    for state, restored in on_ranks(3, run, path=tmp_path / "last.ckpt", seed=1):
+        assert_close(state, unbroken)
+        assert restored == {"seed": 0}
+    on_ranks(2, run, steps=2, save=tmp_path / "weights.ckpt", weights_alone=True)
+    on_ranks(2, run, steps=2, save=tmp_path / "stock.ckpt", ours=False)
+    modules = [Module.load_from_checkpoint(tmp_path / "weights.ckpt")]
+    with enabled():
+        modules += [Module.load_from_checkpoint(tmp_path / name) for name in ("last.ckpt", "stock.ckpt")]
+    for module in modules:
+        torch.testing.assert_close({k: v.numpy() for k, v in module.state_dict().items()}, halfway, rtol=0, atol=0)
+
+
+def test_under_enable_load_full_weights_outlasts_the_first_step(on_ranks, tmp_path):
+    run(steps=2, save=tmp_path / "plain.ckpt")
+    options = {"path": tmp_path / "plain.ckpt", "seed": 1, "steps": 3, "load_full_weights": True}
+    (state, _), _ = on_ranks(2, run_the_stock_strategy_under_enable, **options)
+    torch.testing.assert_close(
+        state, run(steps=2)[0], rtol=0, atol=0.03
+    )  # One step of Adam, at a rate of 0.02 at most.
+
+
+class FabricOnCpu(lightning.fabric.strategies.DeepSpeedStrategy):
+    def setup_environment(self):
+        self._set_world_ranks()
+        self._format_config()
+        self._config_initialized = True
+
+
+def a_fabric_script(folder, steps):
+    config = engines.config("3-fp32", optimizer=None, zero_allow_untested_optimizer=True)
+    strategy = FabricOnCpu(config=config, cluster_environment=TorchElasticEnvironment())
+    with enabled(), without_a_gpu():
+        fabric = lightning.Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy)
+        fabric.launch()
+        with fabric.init_module():
+            model = Net()
+        model, optimizer = fabric.setup(model, torch.optim.Adam(model.body.parameters(), lr=0.01))
+        state = {"model": model, "optimizer": optimizer, "step": 0}
+        if (folder / "state").exists():
+            fabric.load(folder / "state", state)
+        else:
+            fabric.load_raw(folder / "start.pt", model)
+        for _ in range(state["step"], steps):
+            fabric.backward(model(Net.batch()))
+            optimizer.step()
+        fabric.save(folder / "state", state | {"step": steps})
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return {name: value.numpy().copy() for name, value in model.module.state_dict().items()}
+
+
+def test_a_fabric_script_loads_plain_weights_and_resumes_on_other_ranks(on_ranks, tmp_path):
+    (plain := Net()).load_state_dict(weights())
+    torch.save(plain.state_dict(), tmp_path / "start.pt")
+    optimizer = torch.optim.Adam(plain.body.parameters(), lr=0.01)
+    for _ in range(4):
+        optimizer.zero_grad()
+        plain(Net.batch()).backward()
+        optimizer.step()
+    on_ranks(2, a_fabric_script, folder=tmp_path, steps=2)
+    state = on_ranks(3, a_fabric_script, folder=tmp_path, steps=4)[0]
+    assert_close(state, {name: value.numpy() for name, value in plain.state_dict().items()})

@@ -1,6 +1,7 @@
 """The package as users install it, and the scripts as they run them."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,12 +53,17 @@ def test_an_install_works_outside_the_checkout(way, tmp_path):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert all(Path(file).is_relative_to(tmp_path) for file in run(sys.executable, "-c", program, **outside).split())
     assert run(tmp_path / "site" / "bin" / "zeroload", "inspect", "out", **outside).endswith("whole\n")
+    assert (tmp_path / "site/zeroload/py.typed").exists()
+    launcher = [BIN / "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    script = shutil.copy(ROOT / "scripts/unchanged.py", tmp_path)
+    assert "the same weights" in run(*launcher, "-m", "zeroload.run", script, "exported", **outside)
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("jobs")
 def test_the_demo():
-    assert "bit for bit" in run(ROOT / "scripts" / "demo", env=os.environ | {"ZEROLOAD_VENV": sys.prefix})
+    output = run(ROOT / "scripts" / "demo", env=os.environ | {"ZEROLOAD_VENV": sys.prefix})
+    assert all(text in output for text in ("torch.Size([0])", "gave back the same weights", "bit for bit"))
 
 
 @pytest.mark.slow

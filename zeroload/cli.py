@@ -27,7 +27,7 @@ from zeroload.storage.urls import shown
 _OK, _NOT_OK, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 0, 1, 2, 130, 141
 _SOURCE = "a file, an index, a folder, a DeepSpeed checkpoint, a URL or a Hub id"
 # Messages advise Python's arguments, and here they are options.
-_ARGUMENT = re.compile(r"""(?<= )(tag|key|include|exclude|format)=(?:(?=['"])|(?=[ .,])())""")
+_ARGUMENT = re.compile(r"""(?<= )(tag|key|variant|include|exclude|format|dtype)=(?:(?=['"])|(?=[ .,])())""")
 # Longer names break the table's alignment, rather than push every row off the screen.
 _NAME_COLUMNS = 80
 _TIME_UNITS = (("days", 86400), ("h", 3600), ("min", 60))
@@ -95,6 +95,8 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--include", action="append", metavar="GLOB", help="write only these names")
     convert.add_argument("--exclude", action="append", metavar="GLOB", help="leave out these names")
     convert.add_argument("--resumable", action="store_true", help="with the optimizer's state, for zeroload.resume")
+    convert.add_argument("--merge-lora", action="store_true", help="add an adapter to the weights of its --base")
+    convert.add_argument("--to", choices=["deepspeed"], help="write a universal checkpoint, which DeepSpeed resumes")
     convert.add_argument("--overwrite", action="store_true", help="even if that destroys what it doesn't replace")
     _add_choices(convert, "")
 
@@ -123,11 +125,12 @@ def _parser() -> argparse.ArgumentParser:
 def _add_choices(parser: argparse.ArgumentParser, side: str) -> None:
     parser.add_argument(f"--tag{side}", metavar="TAG", help="one save of a run (default: its latest)")
     parser.add_argument(f"--key{side}", metavar="KEY", help="one dict of a nested pickle")
+    parser.add_argument(f"--variant{side}", metavar="VARIANT", help="such as fp16, for model.fp16.safetensors")
     parser.add_argument(f"--revision{side}", metavar="REVISION", help="a branch or commit on the Hub")
 
 
 def _open(source: str, arguments: argparse.Namespace, side: str = "", **options: Any) -> open.Checkpoint:
-    choices = {name: getattr(arguments, name + side) for name in ("tag", "key", "revision")}
+    choices = {name: getattr(arguments, name + side) for name in ("tag", "key", "variant", "revision")}
     return open.open(source, **choices, **options)
 
 
@@ -150,7 +153,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
         raise
     except CheckpointError as error:
         facts |= {"status": "damaged", "problems": [_as_options(str(error))]}
-    run = fs.find(arguments.source) if arguments.tag is arguments.key is None else None
+    run = fs.find(arguments.source) if arguments.tag is arguments.key is arguments.variant is None else None
     if run and fs.is_folder(run) and (rows := inspecting.describe_tags(run, arguments.check, facts)):
         facts = {"source": None, "status": rows[0]["status"], "problems": rows[0]["problems"], **facts, "tags": rows}
     if arguments.json:
@@ -214,7 +217,17 @@ def _convert(arguments: argparse.Namespace) -> int:
 
     options = {
         name: getattr(arguments, name)
-        for name in ("dtype", "format", "max_shard_size", "include", "exclude", "resumable", "overwrite")
+        for name in (
+            "dtype",
+            "format",
+            "max_shard_size",
+            "include",
+            "exclude",
+            "resumable",
+            "merge_lora",
+            "to",
+            "overwrite",
+        )
     }
     with _open(arguments.source, arguments, rename=dict(arguments.rename or ())) as opened:
         report = convert([*arguments.base, opened], arguments.destination, **options)
@@ -267,6 +280,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _as_options(message: str) -> str:
     message = message.replace("[base, this one] as the source", "--base")
     message = message.replace("overwrite=True", "--overwrite").replace("a save with resumable=True", "--resumable")
+    message = message.replace("pass merge_lora=True", "pass --merge-lora")
     return _ARGUMENT.sub(lambda match: f"--{match[1]}{' ' if match[2] is None else ''}", message)
 
 

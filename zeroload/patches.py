@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -16,12 +18,12 @@ from typing import Any
 from zeroload.core.patching import replaced
 
 # Ours import these, so none of them may be half imported at that moment.
-_WATCHED = ("deepspeed", "transformers", "accelerate", "peft", "torch")
+_WATCHED = ("deepspeed", "transformers", "accelerate", "peft", "torch", "diffusers", "lightning", "pytorch_lightning")
 _enabled: list[ExitStack] = []
 
 
 def enable() -> None:
-    """Make the usual calls of PyTorch, DeepSpeed and transformers right on a partitioned model.
+    """Make the usual calls of PyTorch, DeepSpeed and the frameworks right on a partitioned model.
 
     These are `load_state_dict`, `save_16bit_model`, `load_checkpoint` from another number of ranks or stage, and all
     that [`zeroload.hf.enable`][zeroload.hf.enable] covers. `torch.save` raises where it would write a hollow file.
@@ -67,11 +69,26 @@ def _patch_transformers(stack: ExitStack) -> None:
             stack.callback(patches.disable)
 
 
-_PATCHES = {
+def _patch_diffusers(stack: ExitStack) -> None:
+    from zeroload.hf import save_pretrained
+
+    stack.enter_context(save_pretrained.diffusers_hooked())
+
+
+def _patch_lightning(package: str, stack: ExitStack) -> None:
+    from zeroload.lightning import stock
+
+    stack.enter_context(stock.hooked(package))
+
+
+_PATCHES: dict[str, Callable[[ExitStack], None]] = {
     "torch": _patch_torch,
     "deepspeed": _patch_deepspeed,
     "accelerate": _patch_accelerate,
     "transformers": _patch_transformers,
+    "diffusers": _patch_diffusers,
+    "lightning": partial(_patch_lightning, "lightning.pytorch"),
+    "pytorch_lightning": partial(_patch_lightning, "pytorch_lightning"),
 }
 
 

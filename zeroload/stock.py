@@ -5,12 +5,14 @@ Each is the method that it replaces, unless that would fail or write a hollow fi
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import itertools
 import os
 import re
 import sys
+import weakref
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -22,15 +24,16 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zeroload.core.errors import CheckpointError, ZeroloadError, shorten
 from zeroload.core.patching import replaced, wrapped
 from zeroload.formats import tags
 from zeroload.formats.folder import ALL_POINTS
 from zeroload.formats.table import FORMATS
-from zeroload.models.deepspeed import partitions
+from zeroload.models.deepspeed import engines, partitions
 from zeroload.ops.call import collective
-from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported, offering
 from zeroload.ops.load import load
 from zeroload.ops.resume import CLIENT_STATE, resume_into
 from zeroload.ops.save import save
@@ -46,6 +49,8 @@ _RESTORED = {"module", "optimizer", "lr_scheduler", "data_sampler", "random_ltd"
 _RESTORED |= {"dp_world_size", "mp_world_size"}
 _DEPTH_SEARCHED = 4
 _is_deepspeeds_own = ContextVar("is_deepspeeds_own", default=False)
+_stands_for = WeakIdKeyDictionary()
+"""The partitioned parameter behind each tensor of a state dict."""
 
 
 @contextmanager
@@ -53,6 +58,7 @@ def torch_hooked() -> Iterator[None]:
     guarded = _guarded(torch.save)
     with (
         wrapped(nn.Module, "load_state_dict", _load_state_dict),
+        wrapped(nn.Module, "_save_to_state_dict", _noting_placeholders),
         replaced(torch, "save", guarded),
         replaced(torch.serialization, "save", guarded),
     ):
@@ -89,20 +95,45 @@ def _load_state_dict(
     """A script that has gathered the parameters itself may be calling on one rank."""
     given = []
     if partitions.exist() and isinstance(state_dict, Mapping) and not _is_deepspeeds_own.get():
+        if engines.is_engine(module) and not any(str(name).startswith("module.") for name in state_dict):
+            module = module.get_submodule("module")  # Fabric's `load_raw` gives an engine its module's names.
         given = [one for name, one in module.named_parameters(remove_duplicate=False) if name in state_dict]
         if not given and any(one._load_state_dict_pre_hooks for one in module.modules()):  # They may rename.
             given = [*module.parameters()]
     if any(map(partitions.is_being_gathered, given)) or not any(map(partitions.needs_gathering, given)):
         return original(state_dict, strict, *args, **kwargs)
     try:
-        report = load(_bare(module), state_dict, strict=strict, rename=_INNER.__add__, timeout=TIMEOUT_SECONDS)
+        with offering("strict"):
+            sources = _with_live_weights(state_dict)
+            report = load(_bare(module), sources, strict=strict, rename=_INNER.__add__, timeout=TIMEOUT_SECONDS)
     except ZeroloadError as error:
-        # Its advice is for the options of `load`.
-        error.args = (
-            re.sub(rf"(?<![\w.]){re.escape(_INNER)}", "", str(error)) + " Only zeroload.load has such options.",
-        )
+        error.args = (re.sub(rf"(?<![\w.]){re.escape(_INNER)}", "", str(error)),)
         raise
     return _IncompatibleKeys(*([name.removeprefix(_INNER) for name in some] for some in report))
+
+
+def _noting_placeholders(
+    module: nn.Module, original: Any, destination: Any, prefix: str, *args: Any, **kwargs: Any
+) -> None:
+    original(destination, prefix, *args, **kwargs)
+    for key, parameter in module._parameters.items():
+        if partitions.needs_gathering(parameter) and isinstance(given := destination.get(prefix + key), torch.Tensor):
+            _stands_for[given] = weakref.ref(parameter)
+
+
+def _with_live_weights(state: Mapping[str, Any]) -> list[Any]:
+    """A state dict shares its model's memory, so in `a.load_state_dict(b.state_dict())`, b's weights are meant."""
+    holder, rest = nn.Module(), copy.copy(state) if isinstance(state, dict) else dict(state)
+    for name, value in state.items():
+        noted = _stands_for.get(value) if isinstance(value, torch.Tensor) else None
+        if noted and (parameter := noted()) is not None:
+            *path, key = name.split(".")
+            owner: Any = holder
+            for part in path:
+                owner = owner._modules.setdefault(part, nn.Module())
+            owner._parameters[key] = parameter
+            del rest[name]
+    return [rest, holder] if len(rest) < len(state) else [state]
 
 
 def _guarded(original: Any) -> Any:
@@ -140,6 +171,7 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
     return (value if isinstance(value, dict) else getattr(value, "__dict__", {}) if is_record else {}).items()
 
 
+@offering()
 def _save_16bit_model(
     engine: Any,
     original: Any,
@@ -164,6 +196,7 @@ def _save_16bit_model(
     return True
 
 
+@offering("tag")
 def _load_checkpoint(
     engine: Any,
     original: Any,

@@ -51,6 +51,7 @@ def test_the_recipe_for_lora(base, tmp_path):
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged").state_dict()
     torch.testing.assert_close(merged, adapted.merge_and_unload().state_dict(), rtol=0, atol=1e-7)
+    torch.testing.assert_close(hf.files_of(tmp_path / "merged-later"), hf.files_of(tmp_path / "merged"))
     changed = [name for name, value in hf.files_of(base).items() if (value - merged[name]).abs().max() > 1e-5]
     assert changed == ["transformer.h.0.attn.c_attn.weight"]
 

@@ -13,6 +13,8 @@ from transformers.integrations import deepspeed as integration
 import zeroload.hf
 from tests.support import engines, internals
 from tests.support import transformers_models as hf
+from tests.support.hosts import spread
+from zeroload.hf import masters
 
 
 def rewritten(folder, change):
@@ -259,3 +261,28 @@ def test_a_new_parameter_keeps_what_its_constructor_wrote_through_data(tmp_path,
     source = hf.saved(hf.tiny("llama"), tmp_path / "in")
     model = zeroload.hf.from_pretrained(Extended, source, deepspeed=engines.config("3-fp32"))
     assert torch.equal(hf.gathered(model)["table"], torch.full((5, 7), 0.5))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("hosts", "size"), [("abb", "5GB"), ("bab", "8KB")])
+def test_a_folder_that_only_one_host_has(hosts, size, tmp_path, monkeypatch):
+    truth = hf.tiny("mixtral", num_hidden_layers=1)
+    truth.generation_config.max_length = 7
+    hf.saved(truth, tmp_path / "a/models/base", max_shard_size=size)
+    spread(monkeypatch, hosts, tmp_path)
+    model = hf.partitioned(AutoModelForCausalLM, "models/base", "3-bf16")
+    assert (model.name_or_path, model.config.name_or_path) == ("models/base",) * 2
+    assert model.generation_config.max_length == 7
+    engine = engines.initialize(model, "3-bf16")
+    masters.make_exact(engine)
+    engines.assert_same(engines.masters(engine), dict(truth.named_parameters()))
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_a_mistyped_folder_is_not_blamed_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(hf.saved(hf.tiny("llama"), tmp_path / "models/base").parents[1])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with engines.all_raise(zeroload.CheckpointNotFoundError, r"Did you mean models/base\?"):
+        hf.partitioned(AutoModelForCausalLM, "model/base")
+    with engines.all_raise(zeroload.CheckpointError, r"Did you mean models/base\?"):
+        zeroload.load(hf.tiny("llama"), "model/base")

@@ -1,6 +1,5 @@
 """TRL's own trainers, with and without zeroload."""
 
-import contextlib
 import os
 import shutil
 import types
@@ -10,10 +9,8 @@ import datasets
 import peft
 import pytest
 import torch
-import transformers
 import trl
 from accelerate import Accelerator, DeepSpeedPlugin
-from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.generation import vllm_generation
 from trl.trainer.callbacks import SyncRefModelCallback
@@ -21,21 +18,11 @@ from trl.trainer.callbacks import SyncRefModelCallback
 import zeroload.hf
 from tests.hf.test_peft import adapted, lora
 from tests.hf.test_trainer import StopAt
-from tests.support import engines
+from tests.support import engines, frameworks
 from tests.support import transformers_models as hf
-from tests.support.frameworks import accelerate_on_cpu, arguments
+from tests.support.frameworks import WORDS, accelerate_on_cpu, arguments, enabled
 
 pytestmark = pytest.mark.ranks(2, hardware="cpu")
-WORDS = "one two three four five six seven eight nine ten".split()  # noqa: SIM905
-
-
-@contextlib.contextmanager
-def enabled():
-    zeroload.hf.enable()
-    try:
-        yield
-    finally:
-        zeroload.hf.disable()
 
 
 def never_gathering_for_a_sync():
@@ -45,11 +32,7 @@ def never_gathering_for_a_sync():
 @pytest.fixture
 def tiny(tmp_path):
     hf.tiny("tied", num_hidden_layers=1).save_pretrained(tmp_path / "base")
-    vocabulary = ["<pad>", "<s>", "</s>", *WORDS, *(f"w{at}" for at in range(24))]
-    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(vocabulary)}, unk_token="<pad>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
-    tokenizer.save_pretrained(tmp_path / "base")
+    frameworks.tokenizer().save_pretrained(tmp_path / "base")
     return tmp_path / "base"
 
 
@@ -87,7 +70,7 @@ def run(kind, base, out, mixin=False, stop=None, resume=None, stage=3, **options
 def ends_as_stock_trl_does(kind, base, folder):
     stock = run(kind, base, folder / "stock", save_strategy="no")
     with never_gathering_for_a_sync():
-        with enabled():
+        with enabled(zeroload.hf):
             ours = run(kind, base, folder / "ours", save_strategy="no")
             run(kind, base, folder / "stopped", stop=2)
         resumed = run(kind, base, folder / "stopped", mixin=True, resume=2, save_strategy="no")
@@ -134,7 +117,7 @@ def test_the_sync_leaves_buffers_alone():
     policy, reference = (engines.engine("3-fp32", seed=seed) for seed in (0, 1))
     policy.module.gain.shift += 1
     old, new = engines.seen(reference), engines.seen(policy)
-    with enabled():
+    with enabled(zeroload.hf):
         SyncRefModelCallback.sync_target_model(policy.module, reference, 0.5)
     expected = {name: old[name].lerp(new[name], 0.5) for name in old if name not in ("gain.shift", "gain.count")}
     engines.assert_same(engines.seen(reference), old | expected)
@@ -160,7 +143,10 @@ def test_vllm_gets_what_trl_sends_it(kind):
     model.get_input_embeddings().register_buffer("counter", torch.ones(3))
     engines.initialize(model, "3-fp32")
     stock = sent_to_vllm(model)
-    with enabled(), mock.patch("deepspeed.zero.GatheredParameters", side_effect=AssertionError("TRL's own ran")):
+    with (
+        enabled(zeroload.hf),
+        mock.patch("deepspeed.zero.GatheredParameters", side_effect=AssertionError("TRL's own ran")),
+    ):
         ours = sent_to_vllm(model)
     assert list(ours) == list(stock)
     torch.testing.assert_close(ours, stock, rtol=1e-6, atol=0)
@@ -171,6 +157,6 @@ def test_what_we_cant_serve_is_left_to_trl(monkeypatch):
     engines.initialize(model, "3-fp32")
     stock, methods = sent_to_vllm(model), dict(vars(vllm_generation.VLLMGeneration))
     monkeypatch.delattr(SyncRefModelCallback, "sync_target_model")
-    with enabled(), pytest.warns(UserWarning, match="leaves the sync of vLLM to the library"):
+    with enabled(zeroload.hf), pytest.warns(UserWarning, match="leaves the sync of vLLM to the library"):
         engines.assert_same(sent_to_vllm(model), stock)
     assert vars(vllm_generation.VLLMGeneration) == methods

@@ -75,7 +75,8 @@ def test_gpt2_loads_trains_and_exports_on_2_nodes_of_2_tasks(cluster, gpt2, shar
     model, output = (gpt2, tmp_path) if shared else (cluster.scratch / "gpt2", cluster.scratch / "run")
     if not shared:
         shutil.copytree(gpt2, cluster.disk("n01") / "gpt2")
-    command = training(model, config(tmp_path, bf16={"enabled": False}), output, script="tests/launch/counted.py")
+    script = f"{'-m zeroload.run' * shared} tests/launch/counted.py"
+    command = training(model, config(tmp_path, bf16={"enabled": False}), output, script=script)
     log = cluster.finish(*submit(cluster, tmp_path, "srun.sbatch", tasks=2, TRAIN=f"({command})"))
 
     counts = json.loads(re.search("counts: (.*)", log)[1])

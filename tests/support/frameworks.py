@@ -9,10 +9,13 @@ import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType
+from tokenizers import Tokenizer, models, pre_tokenizers
 
+import zeroload
 from tests.support import transformers_models as hf
 
 ZERO = {"stage3_param_persistence_threshold": 10, "reduce_bucket_size": 10000, "allgather_bucket_size": 10000}
+WORDS = "one two three four five six seven eight nine ten".split()  # noqa: SIM905
 
 
 @contextlib.contextmanager
@@ -25,6 +28,23 @@ def accelerate_on_cpu():
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
             GradientState._reset_state()
+
+
+@contextlib.contextmanager
+def enabled(package=zeroload):
+    package.enable()
+    try:
+        yield
+    finally:
+        package.disable()
+
+
+def tokenizer():
+    """Of the tiny models' 37 tokens."""
+    vocabulary = ["<pad>", "<s>", "</s>", *WORDS, *(f"w{at}" for at in range(24))]
+    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(vocabulary)}, unk_token="<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
 
 
 def arguments(folder, stage=3, config=(), kind=transformers.TrainingArguments, **options):

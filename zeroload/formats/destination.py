@@ -108,7 +108,7 @@ class Destination:
         """Make the draft the checkpoint. `flaws` and `receipts` are what all its writers gave."""
         transaction = draft.transaction
         for name in side_files:
-            if not self._is_folder or name != os.path.basename(name) or name in layout.sizes:
+            if not self._is_folder or name.count("/") > 1 or not stays_inside(name) or name in layout.sizes:
                 raise ValueError(f"{name!r} can't be a side file of {self.path}.")
         new, before, removed = self._judge(layout, side_files, flaws)
         names = self._names()

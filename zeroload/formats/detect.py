@@ -37,15 +37,24 @@ _TAG_DEPTH = 2
 
 
 @without_collections()
-def read(path: Location, *, key: str | None = None, tag: str | None = None, resuming: bool = False) -> Catalog:
-    """Describe a file, an index or a folder. `key` picks a dict in a pickle, and `tag` one save of a run."""
+def read(
+    path: Location,
+    *,
+    key: str | None = None,
+    tag: str | None = None,
+    variant: str | None = None,
+    resuming: bool = False,
+) -> Catalog:
+    """Describe a file, an index or a folder. The options are those of `zeroload.open`."""
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be a string, not {key!r}.")
     if not exists(path):
         raise not_found(path)
     files = Files()
     try:
-        if tag is not None:
+        if variant is not None:
+            catalog = _read_variant(files, path, tag, key, variant)
+        elif tag is not None:
             catalog = _read_tag(files, path, str(tag), key, resuming=resuming)
         elif is_folder(path):
             catalog = _read_folder(files, path, key, resuming=resuming)
@@ -131,6 +140,17 @@ def _read_folder(files: Files, folder: Location, key: str | None, depth: int = 0
             f"{folder} was a checkpoint, but its weights are gone or renamed. Put them back, or pass a file's own path."
         )
     raise CheckpointNotFoundError(f"There is no checkpoint in {folder}: it holds {shorten(held) or 'nothing'}.")
+
+
+def _read_variant(files: Files, folder: Location, tag: str | None, key: str | None, variant: str) -> Catalog:
+    if tag is not None:
+        raise ValueError("With variant=, pass the tag's own folder as the source, and leave tag= out.")
+    if not is_folder(folder):
+        raise SourceError(f"{folder} is a file, and only a folder has variants. Leave variant= out.")
+    name = folders.variant_point(str(folder), list_folder(folder), variant)
+    catalog = _read_file(files, folder / name, key)
+    catalog.config_dirs = [folder]
+    return catalog
 
 
 def _require_none_hidden(folder: Location, entry: str, names: set[str], seen: Catalog) -> None:

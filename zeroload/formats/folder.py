@@ -18,11 +18,14 @@ from zeroload.storage.base import File, SourceError, likely_names, stays_inside
 from zeroload.storage.fs import is_file, list_folder
 
 INDEX_SUFFIX = ".index.json"
-WEIGHTS_NAME = {name: one.stem + one.suffixes[0] for name, one in FORMATS.items()}
-# In the order in which transformers looks: the first that exists hides the others.
-ENTRY_POINTS = tuple(name + suffix for name in WEIGHTS_NAME.values() for suffix in ("", INDEX_SUFFIX))
+ADAPTER_STEM, DIFFUSERS_STEM = "adapter_model", "diffusion_pytorch_model"
+# In the order in which transformers looks, and then diffusers: the first that exists hides the others.
+ENTRY_POINTS = (
+    *(one.stem + one.suffixes[0] + index for one in FORMATS.values() for index in ("", INDEX_SUFFIX)),
+    *(DIFFUSERS_STEM + one.suffixes[0] + index for one in FORMATS.values() for index in (INDEX_SUFFIX, "")),
+)
 # PEFT's, in its order. An adapter is never sharded.
-ADAPTER_NAME = {name: f"adapter_model{one.suffixes[0]}" for name, one in FORMATS.items()}
+ADAPTER_NAME = {name: ADAPTER_STEM + one.suffixes[0] for name, one in FORMATS.items()}
 ADAPTER_POINTS = tuple(ADAPTER_NAME.values())
 ALL_POINTS = ENTRY_POINTS + ADAPTER_POINTS
 WEIGHTS_SUFFIXES = (*(suffix for one in FORMATS.values() for suffix in one.suffixes), ".ckpt")
@@ -31,7 +34,7 @@ ADAPTER_CONFIG_NAME = "adapter_config.json"
 TRAINER_STATE_NAME = "trainer_state.json"
 STATE_PREFIX = "training-state-"
 TAG_MARKER = ".zeroload-tag"
-_SHARDS = (rf"{re.escape(one.stem)}-\d{{5,}}-of-\d{{5,}}{re.escape(one.suffixes[0])}" for one in FORMATS.values())
+_SHARDS = (rf"({one.stem}|{DIFFUSERS_STEM})-\d{{5,}}-of-\d{{5,}}\{one.suffixes[0]}" for one in FORMATS.values())
 SHARD = re.compile(f"(interim-[0-9a-f]+-)?({'|'.join(_SHARDS)})")
 _STATE = re.compile(STATE_PREFIX + "[0-9a-f]{12}(/.*)?")
 QUANTIZATION_KEY = "quantization_config"
@@ -56,6 +59,9 @@ SIDE_FILES = (
     "chat_template.*",
 )
 _ANY_SHARD = re.compile(r"-\d+-of-\d+\.")
+_ANY_INDEX = re.compile(r"\.index(\.[^.]+)?\.json$")
+_TEMPLATES = "additional_chat_templates"
+_DIFFUSERS_KEY = "_diffusers_version"
 # What transformers' Trainer keeps beside the weights.
 _NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)")
 # What a Trainer needs to go on, besides the weights and the optimizer's state.
@@ -89,13 +95,36 @@ def only_checkpoint(label: str, names: Collection[str]) -> str | None:
     """In a folder with no usual entry point, its one index or else its one weights file. None if it has neither."""
     names = sorted(name for name in names if not name.startswith(".") and not _NOT_WEIGHTS.fullmatch(name))
     weights = [name for name in names if name.endswith(WEIGHTS_SUFFIXES)]
-    found = [name for name in names if name.endswith(INDEX_SUFFIX)]
+    found = [*filter(_ANY_INDEX.search, names)]
     if not found and (shards := [name for name in weights if _ANY_SHARD.search(name)]):
         raise CheckpointError(f"{label} holds shards ({shorten(shards)}) but not their index. Copy or download it too.")
     found = found or weights
     if len(found) > 1:
         raise SourceError(f"{label} holds several checkpoints: {shorten(found)}. Pass the path of one.")
     return found[0] if found else None
+
+
+def variant_point(label: str, names: Collection[str], variant: str) -> str:
+    """The entry point of a variant, such as model.fp16.safetensors or model.safetensors.index.fp16.json."""
+    found: dict[str, str] = {}
+    for stem, suffix in (point.rsplit(".", 1) for point in ALL_POINTS):
+        for match in filter(None, (re.fullmatch(rf"{re.escape(stem)}\.([^.]+)\.{suffix}", name) for name in names)):
+            if not _ANY_SHARD.search(match[0]):
+                found.setdefault(match[1], match[0])
+    if variant not in found:
+        has = f"It has {shorten(sorted(found))}" if found else "Leave variant= out"
+        raise SourceError(f"{label} has no variant {variant!r}. {has}.")
+    return found[variant]
+
+
+def config_in(config_dirs: list[Location]) -> dict[str, Any]:
+    """That of the last folder which has one."""
+    return next((read_config(home) for home in reversed(config_dirs) if is_file(home / CONFIG_NAME)), {})
+
+
+def stem_for(config_dirs: list[Location]) -> str | None:
+    """That of the library which wrote the config, if it has one of its own."""
+    return DIFFUSERS_STEM if _DIFFUSERS_KEY in config_in(config_dirs) else None
 
 
 def named_by_config(folder: Location, names: Container[str]) -> str | None:
@@ -110,6 +139,10 @@ def stated_dtype(config: dict[str, Any]) -> object:
 
 def read_config(folder: Location) -> dict[str, Any]:
     return _read_if_usable(folder / CONFIG_NAME)
+
+
+def read_adapter_config(folder: Location) -> dict[str, Any]:
+    return _read_if_usable(folder / ADAPTER_CONFIG_NAME)
 
 
 def read_trainer_state(folder: Location) -> dict[str, Any]:
@@ -161,9 +194,11 @@ def side_files(
 ) -> dict[str, bytes]:
     """What `convert` carries along from the source's folders, of which later ones win. The config states `dtype`."""
     paths = {name: home / name for home in config_dirs for name in sorted(list_folder(home)) if is_file(home / name)}
+    for home in (home / _TEMPLATES for home in config_dirs if fs.is_folder(home / _TEMPLATES)):
+        paths |= {f"{_TEMPLATES}/{name}": home / name for name in sorted(list_folder(home))}
     # With the other's config, readers would look for the other's weights too.
     paths.pop(CONFIG_NAME if is_adapter else ADAPTER_CONFIG_NAME, None)
-    patterns, found = list(SIDE_FILES), {}
+    patterns, found = [*SIDE_FILES, f"{_TEMPLATES}/*.jinja"], {}
     if resumable and TRAINER_STATE_NAME in paths:
         patterns += _TRAINER_FILES
     if CONFIG_NAME in paths:
@@ -183,7 +218,7 @@ def side_files(
 
 def _restated(config: dict[str, Any], dtype: str | None) -> bytes:
     config.pop("transformers_weights", None)  # It names the source's file.
-    if dtype:
+    if dtype and _DIFFUSERS_KEY not in config:
         config = with_dtype(config, dtype)
         if not any(config.get(key) == dtype for key in DTYPE_KEYS):
             config["dtype"] = dtype

@@ -17,7 +17,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
 
 
-def download(name: str, revision: str | None = None) -> Path:
+def download(name: str, revision: str | None = None, variant: str | None = None) -> Path:
     """The local folder of the repository `name`, which is not a local path."""
     looks_local = name.endswith((*folders.WEIGHTS_SUFFIXES, ".json")) or os.path.isdir(name.partition("/")[0])
     if looks_local or not _HUB_ID.fullmatch(name):
@@ -31,8 +31,7 @@ def download(name: str, revision: str | None = None) -> Path:
         raise SourceError(f"{name} is gated. Ask for access on its Hub page, and run `hf auth login`.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise CheckpointNotFoundError(
-            f"There is no file or folder at {name}, and no such repository on the Hub. Check the name, and if the "
-            "repository is private, run `hf auth login`."
+            f"{not_found(name)} The Hub has no such repository either. For a private one, run `hf auth login`."
         ) from error
     except errors.RevisionNotFoundError as error:
         raise SourceError(f"{name} has no revision {revision!r} on the Hub. Check its name.") from error
@@ -48,11 +47,12 @@ def download(name: str, revision: str | None = None) -> Path:
             patterns = [glob.escape(file) for file in wanted]
             huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
 
-        entry = folders.entry_point(folder, names) or folders.only_checkpoint(name, names)
+        entry = folders.entry_point(folder, names) if variant is None else folders.variant_point(name, names, variant)
+        entry = entry or folders.only_checkpoint(name, names)
         if entry is None:
             raise CheckpointNotFoundError(f"The Hub's repository {name} has no safetensors or torch weights.")
         fetch({entry})
-        if entry.endswith(folders.INDEX_SUFFIX):
+        if entry.endswith(".json"):
             fetch(set(folders.read_index(fs.open(folder / entry)).values()))
     except CheckpointError:
         raise
@@ -71,8 +71,8 @@ def _cached(name: str, revision: str | None, cause: Exception) -> Path:
         ):
             return Path(path).parent
     raise SourceError(
-        f"There is no file or folder at {name}. As a Hub id, it is not in the cache, and asking the Hub failed: "
-        f"{_said(cause)} Check the name, the network and `hf auth login`."
+        f"{not_found(name)} As a Hub id, it is not in the cache, and asking the Hub failed: {_said(cause)} "
+        "If it is one, check the network and `hf auth login`."
     ) from None
 
 

@@ -19,7 +19,7 @@ from zeroload.core.patching import without_collections
 from zeroload.core.training import Training
 from zeroload.formats import plain, safetensors_file, training
 from zeroload.formats.base import Entry, Extras, Format, Frame
-from zeroload.formats.folder import ADAPTER_NAME, INDEX_SUFFIX, STATE_PREFIX, WEIGHTS_NAME
+from zeroload.formats.folder import ADAPTER_STEM, INDEX_SUFFIX, STATE_PREFIX
 from zeroload.formats.table import FORMATS, format_of
 
 __all__ = ["Entry", "Extras", "Identity", "Layout", "plan"]
@@ -88,9 +88,12 @@ def plan(
     max_shard_size: int | str,
     identity: Identity,
     state: Training[Any] | None = None,
-    is_adapter: bool = False,
+    stem: str | None = None,
 ) -> Layout:
-    """Lay out `entries`, in order, and then the distinct tensors of `state`. One file is never sharded."""
+    """Lay out `entries`, in order, and then the distinct tensors of `state`. One file is never sharded.
+
+    `stem` starts the names of a folder's files, where the model's library doesn't use transformers' names.
+    """
     shard_bytes = parse_size(max_shard_size)
     implied = format_of(destination)
     if format is not None and format not in FORMATS:
@@ -101,11 +104,12 @@ def plan(
     entries = weights = tuple(entries)
     _check(entries, extras.extra_state)
 
-    groups = [range(len(entries))] if implied or is_adapter else _split(entries, shard_bytes)
+    groups = [range(len(entries))] if implied or stem == ADAPTER_STEM else _split(entries, shard_bytes)
+    stem, suffix = stem or chosen.stem, chosen.suffixes[0]
     if len(groups) == 1:
-        names = [destination.name if implied else (ADAPTER_NAME if is_adapter else WEIGHTS_NAME)[chosen.name]]
+        names = [destination.name if implied else stem + suffix]
     else:
-        names = [f"{chosen.stem}-{at + 1:05d}-of-{len(groups):05d}{chosen.suffixes[0]}" for at in range(len(groups))]
+        names = [f"{stem}-{at + 1:05d}-of-{len(groups):05d}{suffix}" for at in range(len(groups))]
     known = {"save": identity.save if state or len(groups) > 1 else None, "after": identity.after}
     texts = {key: str(value) for key, value in (known | {"updates": identity.updates}).items() if value is not None}
     in_all = Extras(identity=texts, metadata=extras.metadata)
@@ -115,7 +119,7 @@ def plan(
         for name, group in zip(names, groups, strict=True)
     ]
     if len(files) > 1:
-        files.append(_index(chosen, entries, extras.extra_state, files))
+        files.append(text_file(stem + suffix + INDEX_SUFFIX, _index(chosen, entries, extras.extra_state, files)))
     if state:
         if implied or chosen.name != "safetensors":
             raise ValueError(
@@ -154,11 +158,11 @@ def _state_files(
         entries += own
     return entries, [
         *files,
-        _text_file(f"{folder}/{training.RECORD_NAME}", training.encode(replace(state.record, save=save), listed)),
+        text_file(f"{folder}/{training.RECORD_NAME}", training.encode(replace(state.record, save=save), listed)),
     ]
 
 
-def _text_file(name: str, text: bytes) -> PlannedFile:
+def text_file(name: str, text: bytes) -> PlannedFile:
     return PlannedFile(name, range(0), Frame(len(text), [], text))
 
 
@@ -209,7 +213,7 @@ def _split(entries: Sequence[Entry], shard_bytes: int) -> list[range]:
 
 def _index(
     format: Format, entries: Sequence[Entry], extra_state: Mapping[str, Any], shards: list[PlannedFile]
-) -> PlannedFile:
+) -> bytes:
     everything = format.shows_all_names
     weight_map = dict.fromkeys(extra_state if everything else (), shards[0].name)
     for shard in shards:
@@ -219,5 +223,4 @@ def _index(
         "total_parameters": sum(math.prod(entry.shape) for entry in entries),
         "total_size": sum(entry.nbytes for entry in entries),
     }
-    text = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2).encode() + b"\n"
-    return _text_file(WEIGHTS_NAME[format.name] + INDEX_SUFFIX, text)
+    return json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2).encode() + b"\n"

@@ -17,7 +17,7 @@ from zeroload.formats.folder import ALL_POINTS, STATE_PREFIX
 from zeroload.models.deepspeed import engines
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
-from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported, offering
 from zeroload.ops.save import save
 from zeroload.ops.stream import state_dict
 from zeroload.ranks.group import RankGroup
@@ -46,6 +46,7 @@ def get_state_dict(accelerator: Any, original: Any, model: Any, *args: Any, **kw
     return state_dict(model, timeout=TIMEOUT_SECONDS) or None
 
 
+@offering()
 def save_model(
     accelerator: Any,
     original: Any,

@@ -1,13 +1,12 @@
 """Refusing the calls of transformers and PEFT that would take a partitioned model's empty placeholders for weights.
 
 They are guarded on their classes, which covers a model's parts, its copies and what is wrapped around it later.
-A guard changes nothing about a call that has the weights. All but the Trainer's decide without the other ranks.
+A guard changes nothing about a call that has the weights.
 """
 
 from __future__ import annotations
 
 import importlib.util
-import inspect
 import os
 import warnings
 from contextlib import ExitStack
@@ -16,9 +15,10 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 
-from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.core.errors import CheckpointError, UnsupportedError
 from zeroload.core.patching import wrapped
 from zeroload.formats.folder import ENTRY_POINTS
+from zeroload.hf.save_pretrained import arguments, hollow_error, together
 from zeroload.models.deepspeed import engines
 from zeroload.models.deepspeed.partitions import full_shape, is_partitioned
 from zeroload.models.transformers import adapters
@@ -56,16 +56,15 @@ def _save_pretrained(model: Any, original: Any, *args: Any, **kwargs: Any) -> An
         for name, one in model.named_parameters()
     ):
         return original(*args, **kwargs)
-    given = inspect.signature(original).bind(*args, **kwargs).arguments | kwargs
+    given = arguments(original, args, kwargs)
+    if "enable" in _reasons and "state_dict" not in given and any(map(is_partitioned, model.parameters())):
+        return together(model, original, given, hollow) if (hollow := _hollow(model, given)) else original(**given)
     # What gathers a state dict gives None on the other ranks, and those write nothing.
     is_bystander = given.get("state_dict", {}) is None and dist.is_initialized() and dist.get_rank() > 0
     if given.get("is_main_process", True) and (hollow := _hollow(model, given)):
         if is_bystander:
             return None
-        raise CheckpointError(
-            f"save_pretrained would write {len(hollow):,} tensors without their data, because the model is partitioned "
-            f"by ZeRO-3: {shorten(hollow)}. Nothing was written. Call zeroload.save(model, folder) on every rank."
-        )
+        raise hollow_error(hollow)
     return original(*args, **kwargs)
 
 

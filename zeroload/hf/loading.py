@@ -15,7 +15,7 @@ from zeroload.formats.folder import ALL_POINTS, STATE_PREFIX
 from zeroload.hf.checkpoints import RUN_FOLDER
 from zeroload.hf.saving import adapter_folders, follows_a_metric, group_of, on_rank_0, schedule_in_engine
 from zeroload.models.transformers import adapters
-from zeroload.ops.fallback import is_supported
+from zeroload.ops.fallback import is_supported, offering
 from zeroload.ops.load import load
 from zeroload.ops.open import open as open_checkpoint
 from zeroload.ops.resume import resume as resume_engine
@@ -29,10 +29,12 @@ def _find(trainer: Any, checkpoint: Path) -> tuple[Path, list[str], list[tuple[s
     return folder, os.listdir(folder), [one for one in adapter_folders(trainer.model, folder) if one[1].is_dir()]
 
 
+@offering()
 def load_weights(trainer: Any, checkpoint: Path) -> None:
     _load_each(trainer, on_rank_0(trainer, "train", lambda: _find(trainer, checkpoint)[2]))
 
 
+@offering()
 def resume(trainer: Any, checkpoint: Path) -> None:
     engine = trainer.model_wrapped
     folder, names, places = on_rank_0(trainer, "train", lambda: _find(trainer, checkpoint))

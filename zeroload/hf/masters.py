@@ -30,7 +30,7 @@ from zeroload.transfer.tensors import Move, Region, Sink
 def make_exact(engine: Any) -> None:
     """Collective. Do so for every pretrained model in the engine, once."""
     for module in engine.module.modules():
-        if files := vars(module).pop(FILES, None):
+        if (files := vars(module).pop(FILES, None)) is not None:
             try:
                 _from_files(module, engine, files)
             except (CheckpointError, MismatchError, UnsupportedError) as error:

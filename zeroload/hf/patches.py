@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from zeroload.core.patching import wrapped
+from zeroload.core.patching import replaced, wrapped
 from zeroload.hf import accelerator, guards, pretrained, trainer, trl
 
 _enabled: list[ExitStack] = []
@@ -19,7 +19,7 @@ def enable() -> None:
     """Patch transformers and Accelerate, so that a script uses zeroload without calling it.
 
     This covers `from_pretrained`, `Trainer`, TRL's syncs, and Accelerate's `get_state_dict` and `save_model`.
-    `save_pretrained` then raises where it would have written a partitioned model's empty placeholders.
+    `save_pretrained` of a partitioned model then works if every rank calls it, and raises otherwise.
     """
     if _enabled:
         return
@@ -30,6 +30,7 @@ def enable() -> None:
         stack.enter_context(trl.hooked())
         for name, override in trainer.overrides().items():
             stack.enter_context(wrapped(transformers.Trainer, name, functools.partial(_unless_mixed_in, override)))
+        stack.enter_context(replaced(transformers.Trainer, "export_model", trainer.TrainerMixin.export_model))
         stack.enter_context(accelerator.hooked())
         _enabled.append(stack.pop_all())
 

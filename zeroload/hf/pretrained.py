@@ -20,24 +20,25 @@ from transformers import __version__ as transformers_version
 from transformers.integrations import deepspeed as integration
 
 from zeroload.core.catalog import Catalog
-from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, shorten
 from zeroload.core.patching import replaced
 from zeroload.core.reports import LoadReport
 from zeroload.formats.folder import QUANTIZATION_KEY, read_index
 from zeroload.formats.quantized import schemes
-from zeroload.hf import guards
+from zeroload.hf import guards, one_host
 from zeroload.models.deepspeed import building
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.hooks import StandIn, standing_in
 from zeroload.models.tensors import LiveTensor
 from zeroload.models.transformers import conversions, models
 from zeroload.ops.call import Call, collective
-from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back
+from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, offering
 from zeroload.ops.load import load_into
 from zeroload.ops.matching import Checks
 from zeroload.ops.sources.opening import open_sources
 from zeroload.ops.sources.state import LoadOptions, SourceState
 from zeroload.storage import fs
+from zeroload.storage.disk import similar
 from zeroload.transfer.tensors import Tensor
 
 _HOOKED = {
@@ -56,7 +57,7 @@ def from_pretrained(cls: Any, name_or_path: Any, *args: Any, deepspeed: Any = No
 
     Args:
         cls: A transformers model class, or an auto class such as `AutoModelForCausalLM`.
-        name_or_path: A Hub id, or a folder that every host has.
+        name_or_path: A Hub id, or a folder. At stage 3, it is enough that one host has it.
         *args: Passed on to `cls.from_pretrained`.
         deepspeed: A DeepSpeed config, or the path of one. If you leave it out, a config must be active already,
             as it is after `TrainingArguments(deepspeed=...)`.
@@ -77,8 +78,17 @@ def from_pretrained(cls: Any, name_or_path: Any, *args: Any, deepspeed: Any = No
                 "TrainingArguments(deepspeed=...) first and keep it."
             )
         stack.enter_context(hooked())
-        result = cls.from_pretrained(name_or_path, *args, **kwargs)
+        is_partitioning = integration.is_deepspeed_zero3_enabled()
+        seen = stack.enter_context(one_host.visible(name_or_path, kwargs)) if is_partitioning else name_or_path
+        try:
+            result = cls.from_pretrained(seen, *args, **kwargs)
+        except OSError as error:  # transformers takes a mistyped folder for a Hub id.
+            if seen is not None and not os.path.exists(seen) and (meant := similar(Path(seen))):
+                raise CheckpointNotFoundError(f"There is no folder at {seen}. Did you mean {meant}?") from error
+            raise
         model = result[0] if isinstance(result, tuple) else result
+        if seen is not name_or_path:
+            one_host.rename(model, str(seen), str(name_or_path))
         _guard(model)  # Also where the release of transformers lacks the hooks.
         if deepspeed is not None:
             # transformers holds it weakly, and needs it later too, to resize embeddings or to generate.
@@ -180,14 +190,16 @@ def _without_quantization(config: Any, asked: Any) -> Any:
     return models.without_quantization(config)
 
 
+@offering()
 def _load(original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any) -> Any:
     """`original` is None if it would take a quantized checkpoint's codes for the weights."""
     is_adapter = options.get("expected_keys") is not None
     _guard(model)
     if load_config.is_quantized:
+        one_host.require_everywhere("The model is quantized.")
         return original(model, state_dict, checkpoint_files, load_config, **options)
     if checkpoint_files and not is_adapter:
-        vars(model)[FILES] = {os.path.abspath(file): version_of(file) for file in checkpoint_files}
+        vars(model)[FILES] = {os.path.abspath(file): version_of(file) for file in one_host.real(checkpoint_files)}
     if not integration.is_deepspeed_zero3_enabled():
         return original(model, state_dict, checkpoint_files, load_config, **options)
 
@@ -198,9 +210,10 @@ def _load(original: Any, model: Any, state_dict: Any, checkpoint_files: Any, loa
         except UnsupportedError as error:
             if not original:
                 raise
+            one_host.require_everywhere(error)
             fall_back("from_pretrained", error)
             return original(model, state_dict, checkpoint_files, load_config, **options)
-        source = open_shards(call, checkpoint_files if state_dict is None else [state_dict])
+        source = open_shards(call, one_host.real(checkpoint_files) if state_dict is None else [state_dict])
         if source.unreadable and not original:  # transformers would start those weights at random.
             raise UnsupportedError(f"{source.label} can't be dequantized. {' '.join(source.notes)}")
         incoming = SourceState(call, [source], LoadOptions(strict=False, on_mismatch="skip"), rules)
@@ -272,9 +285,12 @@ def version_of(path: str) -> object:
 
 
 def open_shards(call: Call, shards: list[Any]) -> Catalog[Tensor]:
-    """As one source, through their index: a save that replaces them switches that first, so versions can't mix."""
-    if len(shards) == 1:
-        return open_sources(call, shards)[0]
+    """As one source, through their index: a save that replaces them switches that first, so versions can't mix.
+
+    A rank that lacks the files gives none.
+    """
+    if len(shards) <= 1:
+        return open_sources(call, shards or None)[0]
     folder, names = Path(shards[0]).parent, {Path(shard).name for shard in shards}
     for index in sorted(folder.glob("*.index*.json")):
         with suppress(CheckpointError), fs.open(index) as file:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,20 +14,25 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.trainer import PREFIX_CHECKPOINT_DIR, TRAINING_ARGS_NAME
 
+from zeroload.core.catalog import Location
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced
+from zeroload.core.reports import SaveReport
 from zeroload.formats.folder import ADAPTER_NAME
 from zeroload.formats.ownership import Flaw
 from zeroload.hf.accelerator import has_training_state, may_overwrite
+from zeroload.hf.save_pretrained import as_plain, frozen_base, without
 from zeroload.models.deepspeed import engines, partitions
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapters
-from zeroload.ops.fallback import fall_back
+from zeroload.ops.fallback import fall_back, offering
 from zeroload.ops.save import save
 from zeroload.ops.stream import state_dict
 from zeroload.ranks.group import RankGroup
+from zeroload.storage import fs
 from zeroload.storage.drafts import DRAFT_PREFIX
+from zeroload.storage.urls import locate
 
 T = TypeVar("T")
 
@@ -53,6 +57,7 @@ def adapter_folders(model: Any, folder: Path) -> list[tuple[str | None, Path]]:
     return [(first, folder), *((name, folder / name) for name in names if name != "default")]
 
 
+@offering()
 def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> dict[str, Flaw]:
     """Returns the tensors that are not finite."""
     save_to, flaws = partial(save, model, timeout=trainer.args.ddp_timeout), dict[str, Flaw]()
@@ -65,7 +70,7 @@ def save_weights(trainer: Any, model: Any, folder: Path, resumable: bool) -> dic
         with schedule_in_engine(trainer) if with_state else nullcontext():
             elsewhere = _frozen_adapters(engines.unwrap(model)[0], but=adapter) if with_state else None
             report = save_to(
-                place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=_without(elsewhere)
+                place, adapter=adapter, resumable=with_state, overwrite=overwrite, rename=without(elsewhere)
             )
         flaws |= report._flaws
     return flaws
@@ -77,10 +82,6 @@ def _frozen_adapters(module: Any, but: str | None) -> set[str]:
     named = module.named_parameters(remove_duplicate=False) if others else ()
     # An adapter's name comes last, or just before "weight" or "bias".
     return {name for name, one in named if not one.requires_grad and others & {*name.split(".")[-2:]}}
-
-
-def _without(names: set[str] | None) -> Callable[[str], str | None] | None:
-    return (lambda name: None if name in names else name) if names else None
 
 
 def is_this_steps_checkpoint(trainer: Any, folder: Path) -> bool:
@@ -127,11 +128,35 @@ def schedule_in_engine(trainer: Any) -> AbstractContextManager[None]:
 def save_side_files(trainer: Any, folder: Path) -> None:
     if trainer.args.should_save:
         folder.mkdir(parents=True, exist_ok=True)
-        processor = trainer.processing_class
-        processor = getattr(trainer.data_collator, "tokenizer", None) if processor is None else processor
-        if processor is not None:
+        if (processor := _processor_of(trainer)) is not None:
             processor.save_pretrained(folder)
         torch.save(trainer.args, folder / TRAINING_ARGS_NAME)
+
+
+def export(trainer: Any, folder: Any, options: dict[str, Any]) -> SaveReport:
+    model = trainer.model if getattr(trainer, "deepspeed", None) is None else trainer.deepspeed
+    is_peft = adapters.has_adapters(engines.unwrap(model)[0])
+    options = {"merge_lora": is_peft, "timeout": trainer.args.ddp_timeout} | options
+    return save(model, folder, processor=_ForServing(trainer, locate(folder)), **options)
+
+
+class _ForServing(NamedTuple):
+    """All that goes with the weights, in the form of a processor."""
+
+    trainer: Any
+    destination: Location
+
+    def save_pretrained(self, folder: str) -> None:
+        if (processor := _processor_of(self.trainer)) is not None:
+            processor.save_pretrained(folder)
+        if not fs.exists(self.destination / "README.md"):  # Someone may have written in it.
+            with replaced(self.trainer.args, "output_dir", folder):
+                self.trainer.create_model_card(model_name=self.destination.name)
+
+
+def _processor_of(trainer: Any) -> Any:
+    processor = trainer.processing_class
+    return getattr(trainer.data_collator, "tokenizer", None) if processor is None else processor
 
 
 def has_own_save(trainer: Any) -> bool:
@@ -145,51 +170,14 @@ def save_by_subclass(trainer: Any, folder: Path) -> None:
     state = state_dict(
         model,
         rank=None if args.save_on_each_node else 0,
-        rename=_without(_frozen_base(module)),
+        rename=without(frozen_base(module)),
         timeout=args.ddp_timeout,
     )
     group = group_of(trainer, "save_model")
     with group.assembled():
         if args.should_save:
-            with group.working(), _as_plain(module, state):
+            with group.working(), as_plain(module, state):
                 trainer._save(str(folder), state_dict=state)
-
-
-def _frozen_base(module: Any) -> set[str]:
-    """The names of a PEFT model that no adapter's file has."""
-    if not (names := adapters.configs(module)):
-        return set()
-    embeddings = []
-    with suppress(AttributeError, NotImplementedError):
-        embeddings = [module.get_input_embeddings(), module.get_output_embeddings()]
-    kept = {one for layer in embeddings if layer is not None for one in layer.parameters()}
-    return {
-        name
-        for name, one in module.named_parameters(remove_duplicate=False)
-        if not one.requires_grad and one not in kept and names.keys().isdisjoint(name.split("."))
-    }
-
-
-@contextmanager
-def _as_plain(module: Any, state: dict[str, Any]) -> Iterator[None]:
-    """For the moment it is an ordinary model on the host, since many a `_save` asks the model itself, or runs it."""
-    with ExitStack() as stack:
-        for name, one in module.state_dict(keep_vars=True).items():
-            if (
-                isinstance(one, torch.nn.Parameter)
-                and name in state
-                and state[name].shape == partitions.full_shape(one)
-            ):
-                stack.callback(setattr, one, "data", one.data)
-                one.data = state[name]
-        for part in module.modules():
-            buffers = {name: one if one is None else one.cpu() for name, one in part._buffers.items()}
-            stack.enter_context(replaced(part, "_buffers", buffers))
-            for kind in ("_forward_pre_hooks", "_forward_hooks"):  # DeepSpeed's would wait for the other ranks.
-                hooks = getattr(part, kind).items()
-                kept = {key: hook for key, hook in hooks if not getattr(hook, "__module__", "").startswith("deepspeed")}
-                stack.enter_context(replaced(part, kind, OrderedDict(kept)))
-        yield
 
 
 def encodes_prompt(model: Any) -> bool:

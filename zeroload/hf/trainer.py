@@ -20,6 +20,7 @@ from transformers import trainer as stock
 
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced, wrapped
+from zeroload.core.reports import SaveReport
 from zeroload.hf import accelerator, loading, masters, saving, trl
 from zeroload.hf.checkpoints import RUN_FOLDER, CheckpointDraft, Rotation, require_own_folder, uploading
 from zeroload.hf.data_position import DataPosition
@@ -256,6 +257,14 @@ class TrainerMixin:
         order = cls.__mro__
         if transformers.Trainer in order and order.index(transformers.Trainer) < order.index(TrainerMixin):
             raise TypeError(f"TrainerMixin must come before the Trainer among the bases of {cls.__name__}.")
+
+    def export_model(self, folder: str | os.PathLike[str], **save_options: Any) -> SaveReport:
+        """Write a folder that `pipeline()` runs as it is. Call it on every rank.
+
+        It gets the whole model with any LoRA adapter merged, the tokenizer with its chat template, and a model card.
+        It takes the options of [`save`][zeroload.save].
+        """
+        return saving.export(self, folder, save_options)
 
 
 def _mix_in(name: str, override: Callable[..., Any]) -> None:

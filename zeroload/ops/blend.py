@@ -35,6 +35,7 @@ def blend(
     *,
     tag: str | None = None,
     key: str | None = None,
+    variant: str | None = None,
     engine: Any = None,
     method: str = "auto",
     group: dist.ProcessGroup | None = None,
@@ -58,7 +59,7 @@ def blend(
     options = LoadOptions(**load_options)
     with collective("blend", model, engine, method, group, timeout, progress, alpha=alpha, **options.shared()) as call:
         alpha = fraction("alpha", alpha)
-        report, incoming = LoadReport(), SourceState(call, open_sources(call, source, key, tag), options)
+        report, incoming = LoadReport(), SourceState(call, open_sources(call, source, key, tag, variant), options)
         incoming.becomes_the_models &= alpha == 1
         load_into(call, incoming, report, partial(_rounds, call, alpha))
     report.seconds = call.seconds

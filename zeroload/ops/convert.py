@@ -1,16 +1,16 @@
-"""`convert`: from files to files, as a save by one rank. Only a cast imports torch."""
+"""`convert`: from files to files, as a save by one rank. Only a cast and what needs the model import torch."""
 
 from __future__ import annotations
 
 import os
 import time
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zeroload.core import dtypes
 from zeroload.core.catalog import Catalog, StoredTensor
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
-from zeroload.core.names import Patterns, Rename, Selection
+from zeroload.core.names import Patterns, Rename, Selection, new_names
 from zeroload.core.reports import Progress, SaveReport
 from zeroload.core.runs import Placement
 from zeroload.core.training import MASTERS, Training, masters_of
@@ -19,15 +19,18 @@ from zeroload.formats import layout as layouts
 from zeroload.formats import ownership, tags
 from zeroload.formats.destination import Destination
 from zeroload.formats.quantized import schemes
+from zeroload.formats.universal import NewFolder, Universal
 from zeroload.ops import open
 from zeroload.ops.drafting import Prepared, write_and_publish
 from zeroload.storage import fs
 from zeroload.storage.fs import exists
-from zeroload.transfer.execute import lone_executor
+from zeroload.transfer.execute import Executor, lone_executor
 from zeroload.transfer.tensors import Tensor
 
 if TYPE_CHECKING:
     import torch
+
+    from zeroload.models.transformers.views import OutgoingView
 
 
 def convert(
@@ -40,7 +43,10 @@ def convert(
     rename: Rename = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    variant: str | None = None,
+    merge_lora: bool = False,
     resumable: bool = False,
+    to: str | None = None,
     tag: str | None = None,
     keep: int | None = None,
     overwrite: bool = False,
@@ -59,7 +65,10 @@ def convert(
         rename: As for `save`, from the source's names.
         include: As for `save`, by the new names.
         exclude: As for `save`, by the new names.
+        variant: As for [`load`][zeroload.load].
+        merge_lora: Whether to add an adapter to its base's weights. The source is then `[base, adapter]`.
         resumable: Whether to carry the source's training state too, for [`resume`][zeroload.resume].
+        to: "deepspeed" writes a run as a universal checkpoint, in a new folder, for DeepSpeed itself to resume.
         tag: As for `save`. It is the destination's.
         keep: As for `save`.
         overwrite: As for `save`.
@@ -72,51 +81,114 @@ def convert(
         CheckpointError: The source is damaged or incomplete, or the destination can't take it.
         UnsupportedError: The new files could not hold all that the source does.
     """
-    started = time.monotonic()
-    wanted, selection = dtypes.parse_dtype(dtype), Selection(include, exclude)
-    target = Destination(destination, tag, keep, overwrite, is_live=False)
+    started, wanted = time.monotonic(), dtypes.parse_dtype(dtype)
+    if to not in (None, "deepspeed"):
+        raise ValueError(f"to must be 'deepspeed' or None, not {to!r}.")
+    if to and (dtype or format or include is not None or exclude is not None or merge_lora or keep or overwrite):
+        raise ValueError("A universal checkpoint is the whole run as it is, in a new folder. Leave those options out.")
+    if resumable and merge_lora:
+        raise ValueError("Training can't go on from merged weights, so a merge can't be resumable.")
+    target = NewFolder(destination, tag) if to else Destination(destination, tag, keep, overwrite, is_live=False)
     with ExitStack() as stack:
-        opened, is_dequantized = _open(stack, source, rename, wanted)
-        bar = stack.enter_context(closing(Progress("zeroload.convert", progress)))
-        catalog, chosen = opened._catalog, include is not None or exclude is not None
-        stored, entries, extras = _described(catalog, selection, wanted, chosen)
+        parts, is_dequantized = _open(stack, source, variant, wanted, merge_lora)
+        catalog: Catalog[Any] = open.open(parts, rename=None if merge_lora else rename)._catalog
         _refuse_another_tag(source, tag, catalog)
-        if not resumable and any(dtypes.rounds(t.dtype, entry.dtype) for t, entry in zip(stored, entries, strict=True)):
-            target.rounded_files = catalog.read_from
-        state = _training(catalog, selection, entries, chosen) if resumable else None
-        is_adapter = bool(catalog.facts.adapter)
-        identity = target.new_identity()._replace(updates=catalog.facts.updates)
-        layout = layouts.plan(target.path, entries, extras, format, max_shard_size, identity, state, is_adapter)
-        if not layout.format.has_metadata and not chosen:
-            _refuse_metadata(catalog, layout.format.name)
-        carried = {}
-        if layout.is_folder:
-            carried = folders.side_files(
-                catalog.config_dirs, layouts.main_dtype(entries), is_adapter, resumable, is_dequantized
-            )
-        if folders.TRAINER_STATE_NAME in carried:
-            tags.require_one_tag(
-                [home for home in catalog.config_dirs if exists(home / folders.TRAINER_STATE_NAME)][-1]
-            )
-        target.check(layout, carried)
-        stored += [tensor for *_, tensor in state.distinct()] if state else []
-        prepared = Prepared([Tensor.of(one.shape, one, Placement.on(0)) for one in stored], layout, carried, target)
-        write_and_publish(lone_executor("convert", catalog, bar), prepared)
+        bar = stack.enter_context(closing(Progress("zeroload.convert", progress)))
+        executor, view = lone_executor("convert", catalog, bar), None
+        if merge_lora:
+            from zeroload.ops.as_a_model import merged
+
+            catalog, view = merged([part._catalog.mapped(_placed, None) for part in parts], executor, wanted)
+            catalog = catalog.renamed(new_names(catalog.names, rename))
+        if isinstance(target, NewFolder):
+            prepared = _universal(catalog, target, tag, executor)
+        else:
+            chosen = include is not None or exclude is not None
+            options = _Options(wanted, format, max_shard_size, Selection(include, exclude), chosen, resumable)
+            prepared = _ordinary(catalog, target, options, is_dequantized, view)
+        write_and_publish(executor, prepared)
     report = prepared.report()
-    report.reason, report.notes, report.seconds = "one process", opened.notes + report.notes, time.monotonic() - started
-    report.skipped_keys += state.record.lost_client_state if state else []
-    config = folders.ADAPTER_CONFIG_NAME if is_adapter else folders.CONFIG_NAME
-    if layout.is_folder and config not in carried and not exists(target.path / config):
-        report.notes.append(f"The source has no {config}. Copy the model's into {target.path}, for from_pretrained.")
+    report.reason, report.notes, report.seconds = (
+        "one process",
+        catalog.notes + report.notes,
+        time.monotonic() - started,
+    )
     return report
 
 
-def _open(stack: ExitStack, source: Any, rename: Rename, dtype: str | None) -> tuple[open.Checkpoint, bool]:
-    """With whether it is dequantized. Each part is by itself, so that no weight gets another's scales."""
-    parts = [stack.enter_context(open.open(one)) for one in (source if isinstance(source, list | tuple) else [source])]
-    if is_dequantized := dtype not in (None, *dtypes.FLOAT8) and any(part._catalog.quantization for part in parts):
+class _Options(NamedTuple):
+    dtype: str | None
+    format: str | None
+    max_shard_size: int | str
+    selection: Selection
+    chosen: bool
+    """Whether the user has thought about which names to write."""
+    resumable: bool
+
+
+def _ordinary(
+    catalog: Catalog[Any], target: Destination, options: _Options, is_dequantized: bool, merged: OutgoingView | None
+) -> Prepared:
+    dtype, format, max_shard_size, selection, chosen, resumable = options
+    stored, entries, extras = _described(catalog, selection, dtype, chosen)
+    if not resumable and any(dtypes.rounds(t.dtype, entry.dtype) for t, entry in zip(stored, entries, strict=True)):
+        target.rounded_files = catalog.read_from
+    state = _training(catalog, selection, entries, chosen) if resumable else None
+    is_adapter = bool(catalog.facts.adapter)
+    stem = folders.ADAPTER_STEM if is_adapter else folders.stem_for(catalog.config_dirs)
+    identity = target.new_identity()._replace(updates=catalog.facts.updates)
+    layout = layouts.plan(target.path, entries, extras, format, max_shard_size, identity, state, stem)
+    if not layout.format.has_metadata and not chosen:
+        _refuse_metadata(catalog, layout.format.name)
+    carried, notes, main_dtype = {}, [], layouts.main_dtype(entries)
+    if layout.is_folder:
+        carried = _carried(catalog, main_dtype, resumable, is_dequantized)
+        carried |= {folders.CONFIG_NAME: merged.side_files(main_dtype)[folders.CONFIG_NAME]} if merged else {}
+        config = folders.ADAPTER_CONFIG_NAME if is_adapter else folders.CONFIG_NAME
+        if config not in carried and not exists(target.path / config):
+            notes.append(f"The source has no {config}. Copy the model's into {target.path}, for from_pretrained.")
+    target.check(layout, carried)
+    stored += [tensor for *_, tensor in state.distinct()] if state else []
+    skipped = [*state.record.lost_client_state] if state else []
+    return Prepared([*map(_placed, stored)], layout, carried, target, notes, skipped=skipped)
+
+
+def _universal(catalog: Catalog, target: NewFolder, tag: str | None, executor: Executor) -> Prepared:
+    from zeroload.ops.as_a_model import under_own_names
+
+    _require_whole(catalog, set(catalog.names), chosen=True)
+    state = _training(catalog, Selection(), [], chosen=True)
+    trained = [name for cohort in state.record.cohorts for name in cohort.names]
+    weights = under_own_names(catalog.mapped(_placed, None), trained, executor)
+    files = Universal(weights, state.mapped(_placed), None if tag is None else str(tag))
+    layout = files.layout(target.path, _carried(catalog, None, resumable=True, is_dequantized=False))
+    return Prepared(files.sources, layout, {}, target, files.notes, skipped=[*state.record.lost_client_state])
+
+
+def _placed(tensor: StoredTensor | Tensor) -> Tensor:
+    return tensor if isinstance(tensor, Tensor) else Tensor.of(tensor.shape, tensor, Placement.on(0))
+
+
+def _carried(catalog: Catalog, dtype: str | None, resumable: bool, is_dequantized: bool) -> dict[str, bytes]:
+    homes = catalog.config_dirs
+    carried = folders.side_files(homes, dtype, bool(catalog.facts.adapter), resumable, is_dequantized)
+    if folders.TRAINER_STATE_NAME in carried:
+        tags.require_one_tag([home for home in homes if exists(home / folders.TRAINER_STATE_NAME)][-1])
+    return carried
+
+
+def _open(
+    stack: ExitStack, source: Any, variant: str | None, dtype: str | None, merge_lora: bool
+) -> tuple[list[open.Checkpoint], bool]:
+    """With whether they are dequantized. Each part is by itself, so that no weight gets another's scales."""
+    sources = source if isinstance(source, list | tuple) else [source]
+    parts = [stack.enter_context(open.open(one, variant=variant)) for one in sources]
+    quantized = [part._catalog.label for part in parts if part._catalog.quantization]
+    if is_dequantized := bool(quantized) and dtype not in (None, *dtypes.FLOAT8):
         parts = [open.Checkpoint(schemes.dequantized(part._catalog)) for part in parts]
-    return open.open(parts, rename=rename), is_dequantized
+    elif quantized and merge_lora:
+        raise ValueError(f"{quantized[0]} is quantized. Say what type the merged weights are to have, with dtype=.")
+    return parts, is_dequantized
 
 
 def _described(
@@ -173,7 +245,6 @@ def _training(
 
 
 def _require_whole(catalog: Catalog, selected: set[str], chosen: bool) -> None:
-    """`chosen` says that the user has thought about which names to write."""
     if hollow := [name for name in catalog.hollow() if name in selected]:
         raise CheckpointError(
             f"{catalog.label} is hollow: {len(hollow):,} tensors were saved without their data, as a ZeRO-3 model's "
@@ -183,7 +254,7 @@ def _require_whole(catalog: Catalog, selected: set[str], chosen: bool) -> None:
     if catalog.facts.adapter == "beside its base":
         raise UnsupportedError(
             f"{catalog.label} is a base and an adapter, and readers of one folder with both would see only the base. "
-            "Convert each by itself, or load them into a PEFT model and save that with merge_lora=True."
+            "Convert each by itself, or pass merge_lora=True."
         )
     fill = "from a base checkpoint, with [base, this one] as the source"
     if lost := [f"{n} ({why})" for n, why in catalog.unreadable.items() if n in selected]:

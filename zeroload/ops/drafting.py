@@ -38,6 +38,7 @@ class Prepared:
     destination: Destination
     notes: list[str] = field(default_factory=list)
     flaws: dict[str, Flaw] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
 
     def fill(self, move: Callable[[Sequence[Move]], set[str]], targets: Mapping[int, Tensor]) -> None:
         """Collective. Move the entries with these numbers. A cast that overflows is an error on every rank."""
@@ -50,7 +51,12 @@ class Prepared:
     def report(self) -> SaveReport:
         layout, notes = self.layout, self.notes + self.destination.notes
         return SaveReport(
-            layout.paths, notes=notes, tensors=len(layout.weights), bytes_written=layout.nbytes, _flaws=self.flaws
+            layout.paths,
+            notes=notes,
+            skipped_keys=self.skipped,
+            tensors=len(layout.weights),
+            bytes_written=layout.nbytes,
+            _flaws=self.flaws,
         )
 
 

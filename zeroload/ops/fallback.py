@@ -1,13 +1,16 @@
-"""Where zeroload stands in for a framework's own code and can't do the job, it says so and lets that code run."""
+"""Standing in for a framework's own code. Where zeroload can't do the job, it says so and lets that code run."""
 
 from __future__ import annotations
 
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 from torch import nn
 
-from zeroload.core.errors import UnsupportedError
+from zeroload.core.errors import UnsupportedError, ZeroloadError
 from zeroload.models import verbatim
 from zeroload.models.deepspeed.optimizer_state import MUON
 from zeroload.models.model import LiveModel
@@ -17,6 +20,30 @@ from zeroload.models.transformers.adapters import has_adapters
 
 # A framework's ranks wait for each other as long as DeepSpeed's process group does: one may still be downloading.
 TIMEOUT_SECONDS = 1800
+_OPTION = re.compile(
+    r"(?<![\w(])(strict|rename|include|exclude|on_mismatch|tag|key|adapter|method|overwrite|fallback)="
+)
+_SENTENCE = re.compile(r"(?<=\.)(?= [A-Z])|(?=\n)")
+
+
+@contextmanager
+def offering(*options: str) -> Iterator[None]:
+    """Our errors advise the options of our own calls. Leave only the advice that a framework's caller can follow."""
+    try:
+        yield
+    except ZeroloadError as error:
+        first, *sentences = _SENTENCE.split(str(error))
+        kept = [one for one in sentences if {*_OPTION.findall(one)} <= {*options} and "[base, this one]" not in one]
+        if kept != sentences:
+            verb = (
+                "save to another folder"
+                if "overwrite=" in str(error)
+                else "call zeroload.load or zeroload.resume yourself"
+            )
+            error.args = (
+                "".join([first, *kept]) + ("\n  " if "\n" in str(error) else " ") + f"Correct that, or {verb}.",
+            )
+        raise
 
 
 def fall_back(what: str, why: object) -> None:

@@ -20,7 +20,15 @@ from zeroload.models.shadow import Model, Shadow
 from zeroload.models.tensors import all_copies, weight_alone
 from zeroload.models.unwritten import check_buffers
 from zeroload.ops.call import Call, collective
-from zeroload.ops.matching import Checks, Pair, check_batch, match_batch, refuse_damage, refuse_overflow
+from zeroload.ops.matching import (
+    Checks,
+    Pair,
+    check_batch,
+    match_batch,
+    refuse_damage,
+    refuse_overflow,
+    without_adapter,
+)
 from zeroload.ops.sources.opening import open_sources
 from zeroload.ops.sources.state import Batch, LoadOptions, OnMismatch, SourceState
 from zeroload.ranks.group import digest
@@ -41,6 +49,7 @@ def load(
     reset_optimizer: bool = False,
     tag: str | None = None,
     key: str | None = None,
+    variant: str | None = None,
     adapter: str | None = None,
     engine: Any = None,
     method: str = "auto",
@@ -67,6 +76,7 @@ def load(
         reset_optimizer: Whether the loaded parameters also lose their optimizer state.
         tag: One save of a run, in place of its latest.
         key: One dict of a nested pickle, such as "ema".
+        variant: Picks a folder's files by their variant, as "fp16" does model.fp16.safetensors.
         adapter: The PEFT adapter that an adapter's file goes into, in place of the active one.
         engine: The engine, where `model` is only a part of its module and the stage is below 3.
         method: How bytes move: "auto", "direct", "exchange" or "gather".
@@ -85,7 +95,7 @@ def load(
     """
     options = LoadOptions(strict, rename, include, exclude, on_mismatch, reset_optimizer, adapter)
     with collective("load", model, engine, method, group, timeout, progress, fills=True, **options.shared()) as call:
-        report, incoming = LoadReport(), SourceState(call, open_sources(call, source, key, tag), options)
+        report, incoming = LoadReport(), SourceState(call, open_sources(call, source, key, tag, variant), options)
         call.warn(report, *check_buffers(call.model, bool(call.unfilled)))
         load_into(call, incoming, report)
     if isinstance(model, Shadow):
@@ -107,6 +117,7 @@ def verify(
     reset_optimizer: bool = False,
     tag: str | None = None,
     key: str | None = None,
+    variant: str | None = None,
     adapter: str | None = None,
     engine: Any = None,
     method: str = "auto",
@@ -123,7 +134,7 @@ def verify(
     """
     options = LoadOptions(strict, rename, include, exclude, on_mismatch, reset_optimizer, adapter)
     with collective("verify", model, engine, method, group, timeout, progress, strict=strict) as call:
-        incoming = SourceState(call, open_sources(call, source, key, tag), options)
+        incoming = SourceState(call, open_sources(call, source, key, tag, variant), options)
         report, different, incoming.becomes_the_models = LoadReport(), set(), False
         for batch in incoming.batches():
             matched = match_batch(incoming, batch, report)
@@ -221,10 +232,11 @@ def _refuse_nothing(incoming: SourceState, report: LoadReport) -> None:
         names := [name for one in incoming.sources for name in (*one.tensors, *one.extra_state)]
     ):
         renamed = suggest_rename(dict.fromkeys(report.unexpected_keys), dict.fromkeys(report.missing_keys))
+        advice = f"Try rename={renamed!r}." if renamed else "Map them with rename=."
         raise MismatchError(
             f"No name in {incoming.label} is one of those to load, so the model is unchanged. The source has "
             f"{shorten(names)}, and the model needs "
-            f"{shorten(report.missing_keys)}. " + (f"Try rename={renamed!r}." if renamed else "Map them with rename=."),
+            f"{shorten(report.missing_keys)}. {without_adapter(report.missing_keys, names) or advice}",
             report,
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import itertools
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from zeroload.transfer.tensors import Move, Region, Sink, Tensor
 
 _INTEGERS = {"bool", "int8", "uint8", "int16", "int32", "int64"}
 _COMPLEX = {"complex64", "complex128"}
+_LORA = re.compile(r"\.lora_(embedding_)?A\b")
 
 
 class Pair(NamedTuple):
@@ -114,22 +116,29 @@ def _needs_exact_cast(pair: Pair) -> bool:
 
 
 def explain(
-    problems: Collection[str], missing: Mapping[str, object], unexpected: Mapping[str, object], resizing: bool
+    problems: Collection[str],
+    missing: Mapping[str, object],
+    unexpected: Mapping[str, object],
+    resizing: bool,
+    cause: str | None = None,
 ) -> str:
     """The body of a `MismatchError`. `missing` and `unexpected` give each name's shape."""
     lines = []
     if problems:
         lines.append(f"Mismatched ({len(problems):,}):\n    " + shorten(problems, "\n    "))
         advice = "on_mismatch='skip' keeps the model's values for a wrong shape, and exclude= leaves out any name"
-        lines.append(f"{advice}." if resizing else f"{advice}; on_mismatch='resize' copies the rows that both have.")
+        advice = f"{advice}." if resizing else f"{advice}; on_mismatch='resize' copies the rows that both have."
+        lines += [] if cause else [advice]
     for title, shapes in (("Missing from the source", missing), ("Not in the model", unexpected)):
         if shapes:
             named = (name if shape is None else f"{name} {shape}" for name, shape in shapes.items())
             lines.append(f"{title} ({len(shapes):,}): {shorten(named)}")
-    if rename := suggest_rename(unexpected, missing):
+    if cause:
+        lines.insert(0, cause)
+    elif rename := suggest_rename(unexpected, missing):
         lines.append(f"Try rename={rename!r}.")
     elif missing or unexpected:
-        lines.append("Map names with rename=, leave some out with exclude=, or pass strict=False to load what fits.")
+        lines.append("Map names with rename=, or leave some out with exclude=. Or pass strict=False to load what fits.")
     return "\n  ".join(lines)
 
 
@@ -267,11 +276,31 @@ def check_batch(
         values = {name: batch.unexpected.get(name) for name in report.unexpected_keys}
         unexpected = {name: list(value.shape) if isinstance(value, Tensor) else None for name, value in values.items()}
     if matched.problems or missing or unexpected:
+        cause = _about_lora(call, batch, matched.problems, unexpected)
         details = explain(
-            matched.problems.values(), missing, unexpected, resizing=incoming.options.on_mismatch == "resize"
+            matched.problems.values(), missing, unexpected, incoming.options.on_mismatch == "resize", cause
         )
         lines = [f"The weights in {incoming.label} don't fit the model. {state}", details, *report.notes]
         raise MismatchError("\n  ".join(lines), report)
+
+
+def _about_lora(call: Call, batch: Batch, mismatched: Collection[str], unexpected: Collection[str]) -> str | None:
+    """Such names and shapes have one cause, which no option would cure."""
+    for name in mismatched:
+        if _LORA.search(name) and (theirs := batch.values[name].shape[0]) != (
+            ours := call.model.by_name[name].shape[0]
+        ):
+            return f"The source's LoRA has rank {theirs}, and the model's has rank {ours}. Build it with r={theirs}."
+    return without_adapter(call.model.by_name, unexpected)
+
+
+def without_adapter(model_names: Collection[str], source_names: Collection[str]) -> str | None:
+    if not any(map(_LORA.search, source_names)) or any(map(_LORA.search, model_names)):
+        return None
+    return (
+        "The source holds a LoRA adapter, and the model has none. Wrap the model with PEFT's get_peft_model first, "
+        "or merge the adapter into its base with `zeroload convert --merge-lora`."
+    )
 
 
 def _is_likely_to_overflow(pair: Pair) -> bool:

@@ -87,6 +87,7 @@ def open(
     *,
     tag: str | None = None,
     key: str | None = None,
+    variant: str | None = None,
     rename: Rename = None,
     revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -95,6 +96,7 @@ def open(
 
     In a list, later ones win.
     `tag` picks one save of a run, `key` one dict of a nested pickle, and `revision` a branch or commit on the Hub.
+    `variant="fp16"` picks files such as model.fp16.safetensors.
     `storage_options` go to fsspec's filesystem for each URL.
     Only headers are read, and nothing from the checkpoint runs.
     """
@@ -105,7 +107,7 @@ def open(
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
     if storage_options and not any(isinstance(p, str | os.PathLike) and isinstance(locate(p), Url) for p in parts):
         raise ValueError("storage_options are for URLs, and the source has none.")
-    opened = [_open_one(part, tag, key, revision, storage_options) for part in parts]
+    opened = [_open_one(part, tag, key, variant, revision, storage_options) for part in parts]
     catalog = opened[0] if len(opened) == 1 else _merged(opened)
 
     def training() -> Training[StoredTensor]:
@@ -118,7 +120,12 @@ def open(
 
 
 def _open_one(
-    source: Any, tag: str | None, key: str | None, revision: str | None, options: Mapping[str, Any] | None
+    source: Any,
+    tag: str | None,
+    key: str | None,
+    variant: str | None,
+    revision: str | None,
+    options: Mapping[str, Any] | None,
 ) -> Catalog:
     if isinstance(source, (str, os.PathLike)):
         path = fs.find(source, options)
@@ -128,14 +135,18 @@ def _open_one(
             raise ValueError(
                 f"revision is for Hub ids, and {path} is {'a URL' if isinstance(path, Url) else 'a local path'}"
             )
-        return detect.read(path or hub.download(os.fspath(source), revision), key=key, tag=tag)
+        return detect.read(
+            path or hub.download(os.fspath(source), revision, variant), key=key, tag=tag, variant=variant
+        )
     if not isinstance(source, Mapping):
         raise TypeError(
             f"source must be a path, a Hub id, a mapping of tensors or a list of these, not {type(source).__name__}. "
             "For a model, use zeroload.save or zeroload.state_dict."
         )
-    if tag is not None or revision is not None or (key is not None and isinstance(source, Checkpoint)):
-        raise ValueError("tag, key and revision are for sources that are yet to be opened. Give each its own open().")
+    if (tag, variant, revision) != (None,) * 3 or (key is not None and isinstance(source, Checkpoint)):
+        raise ValueError(
+            "tag, key, variant and revision are for sources that are not open yet. Give each its own open()."
+        )
     if isinstance(source, Checkpoint):
         return dataclasses.replace(source._catalog, close=lambda: None)  # It is its owner's to close.
     from zeroload.transfer.memory import as_stored

@@ -196,9 +196,9 @@ def _prepare(call: Call, options: _Options) -> tuple[Prepared, int]:
         tensors += [tensor for *_, tensor in training.distinct()]
     identity = group.share("naming the save", destination.new_identity() if group.rank == 0 else None)
     identity = identity._replace(updates=model.updates)
-    extras, is_adapter = layouts.Extras(state.extra_state, state.versions), bool(state.view.adapter)
+    extras = layouts.Extras(state.extra_state, state.versions)
     layout = layouts.plan(
-        destination.path, entries, extras, options.format, options.max_shard_size, identity, training, is_adapter
+        destination.path, entries, extras, options.format, options.max_shard_size, identity, training, state.view.stem
     )
     side_files = {}
     if group.rank == 0:

@@ -7,6 +7,7 @@ each change to the destination is a rename into or out of it. Only files are ren
 from __future__ import annotations
 
 import contextlib
+import difflib
 import errno
 import os
 import shutil
@@ -177,7 +178,7 @@ class _DiskTransaction(Transaction[Path]):
     def publish(self, names: Sequence[str]) -> None:
         self._has_begun = self._has_begun or (bool(names) and self.name.startswith(prefix()))
         for subfolder in {os.path.dirname(name) for name in names} - {""}:
-            os.mkdir(self.folder / subfolder)
+            (self.folder / subfolder).mkdir(exist_ok=True)
         self._move([(self._draft / name, self.folder / name) for name in names])
 
     def publish_interim(self) -> None:
@@ -240,6 +241,8 @@ class _DiskTransaction(Transaction[Path]):
         _remove_if_empty(self._made)
 
     def _write(self, name: str, data: bytes) -> None:
+        if os.path.dirname(name):
+            (self._draft / name).parent.mkdir(exist_ok=True)
         with open(self._draft / name, "wb") as file:
             file.write(data)
             file.flush()
@@ -327,6 +330,17 @@ class _DiskOutput(Output):
         except OSError as error:  # On NFS and Lustre, a full quota shows only here.
             raise cannot_write(self._folder / name, error) from error
         self._heartbeat()
+
+
+def similar(path: Path) -> Path | None:
+    """One that exists, and differs from `path` by what look like typing errors."""
+    found = Path()
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        for part in path.parts:
+            is_there = os.path.exists(found / part)
+            found /= part if is_there else difflib.get_close_matches(part, os.listdir(found), 1, 0.8)[0]
+        return None if found == path else found
+    return None
 
 
 def sync(path: Path) -> None:

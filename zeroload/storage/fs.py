@@ -14,7 +14,7 @@ from zeroload.core.catalog import Location
 from zeroload.core.errors import CheckpointNotFoundError, UnsupportedError
 from zeroload.storage import drafts
 from zeroload.storage.base import Description, File, FileSystem, Kind, cannot_read
-from zeroload.storage.disk import Disk
+from zeroload.storage.disk import Disk, similar
 from zeroload.storage.drafts import Transaction, Writable
 from zeroload.storage.urls import SCHEMES, Url, locate, shown
 
@@ -49,7 +49,12 @@ def find(source: str | os.PathLike[str], storage_options: Mapping[str, Any] | No
 
 
 def not_found(source: str | os.PathLike[str]) -> CheckpointNotFoundError:
-    return CheckpointNotFoundError(f"There is no file or folder at {shown(source)}. Check the path.")
+    path, advice = locate(source), "Check the path."
+    if isinstance(path, Path) and (meant := similar(path)):
+        advice = f"Did you mean {meant}?"
+    elif isinstance(path, Path) and not path.is_absolute():
+        advice = f"Check the path, which is relative to {os.getcwd()}."
+    return CheckpointNotFoundError(f"There is no file or folder at {shown(source)}. {advice}")
 
 
 def kind(path: Location) -> Kind | None:

@@ -59,7 +59,7 @@ def test_a_scheduler_outside_the_engine_goes_on_at_its_rate(kind, tmp_path):
         scheduler = scheduler or SCHEDULES[kind](new.basic_optimizer)
         scheduler.load_state_dict(report.client_state.get("schedule", state))
         assert (train(new, scheduler, 3), report.changed) == (expected, {})
-        assert "don't step it up to the saved step" in report.notes[0]
+        assert "don't step it up to the saved step" in " ".join(report.notes)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

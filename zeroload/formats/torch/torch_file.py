@@ -25,7 +25,7 @@ from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.formats import nested
 from zeroload.formats.base import Entry, Extras, Format, Frame, our_facts, parse_json
-from zeroload.formats.plain import Array, Marked
+from zeroload.formats.plain import Array, Instance, Marked
 from zeroload.formats.torch import archive
 from zeroload.formats.unpickling import BadPickle, Global, Opaque, ShortPickle, Unpickler
 from zeroload.formats.views import Signed, Storage, View, is_row_major, span
@@ -62,6 +62,12 @@ _NOT_DENSE = {
     "sparse": "it is a sparse tensor; save its .to_dense()",
     "qtensor": "it is a quantized tensor; save its .dequantize()",
     "meta": "it is a meta tensor, which has no data",
+}
+_CLASSES = {
+    "Namespace": ("argparse", "Namespace"),
+    "SimpleNamespace": ("types", "SimpleNamespace"),
+    "Counter": ("collections", "Counter"),
+    "Path": ("pathlib", "PosixPath"),
 }
 
 
@@ -332,27 +338,37 @@ def _big_endian(file: File) -> UnsupportedError:
 
 
 def _frame(entries: Sequence[Entry], extras: Extras) -> Frame:
-    pickler, mark = _Pickler(len(entries)), json.dumps(extras.identity).encode() if extras.identity else b""
-    known = {"data.pkl": pickler.state_dict(entries, extras), "byteorder": b"little", "version": b"3\n", OUR_MARK: mark}
-    return archive.frame(known | pickler.storages, {f"data/{key}": entry.nbytes for key, entry in enumerate(entries)})
+    pickler, mark = _Pickler(entries), json.dumps(extras.identity).encode() if extras.identity else b""
+    return pickler.frame(pickler.state_dict(extras), {OUR_MARK: mark})
+
+
+def frame_of_tree(tree: object, entries: Sequence[Entry]) -> Frame:
+    """Of a file that holds any frozen plain data, with these entries somewhere in it."""
+    pickler = _Pickler(entries)
+    return pickler.frame(pickler.value(tree), {})
 
 
 class _Pickler:
     """Protocol 2, written by hand: the standard pickler would need torch's classes to name them."""
 
-    def __init__(self, first_key: int) -> None:
-        self.storages: dict[str, bytes] = {}
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._storages: dict[str, bytes] = {}
         """The members that hold the tensors of extra state."""
-        self._first_key = first_key
+        self._entries, self._keys = entries, {id(entry): key for key, entry in enumerate(entries)}
         self._memo: dict[str, int] = {}
 
-    def state_dict(self, entries: Sequence[Entry], extras: Extras) -> bytes:
-        parts = [pickle.PROTO, b"\2", self._ordered_dict(), pickle.MARK]
-        for key, entry in enumerate(entries):
+    def frame(self, pickled: bytes, members: Mapping[str, bytes]) -> Frame:
+        known = {"data.pkl": pickle.PROTO + b"\2" + pickled + pickle.STOP, "byteorder": b"little", "version": b"3\n"}
+        sizes = {f"data/{key}": entry.nbytes for key, entry in enumerate(self._entries)}
+        return archive.frame({**known, **members, **self._storages}, sizes)
+
+    def state_dict(self, extras: Extras) -> bytes:
+        parts = [self._ordered_dict(), pickle.MARK]
+        for key, entry in enumerate(self._entries):
             parts += (_string(name) + self._tensor(key, entry.shape, entry.dtype) for name in entry.names)
-        parts += (_string(name) + self._value(value) for name, value in extras.extra_state.items())
-        metadata = self._value({"_metadata": {name: {"version": version} for name, version in extras.versions.items()}})
-        return b"".join([*parts, pickle.SETITEMS, metadata, pickle.BUILD, pickle.STOP])
+        parts += (_string(name) + self.value(value) for name, value in extras.extra_state.items())
+        metadata = self.value({"_metadata": {name: {"version": version} for name, version in extras.versions.items()}})
+        return b"".join([*parts, pickle.SETITEMS, metadata, pickle.BUILD])
 
     def _ordered_dict(self) -> bytes:
         return self._global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
@@ -372,10 +388,10 @@ class _Pickler:
         arguments = _tuple(storage + pickle.BINPERSID, *view, pickle.NEWFALSE, hooks, last)
         if attributes is None:
             return function + arguments + pickle.REDUCE
-        arguments = _tuple(function, self._global("torch", "Tensor"), arguments, self._value(attributes))
+        arguments = _tuple(function, self._global("torch", "Tensor"), arguments, self.value(attributes))
         return self._global("torch._tensor", "_rebuild_from_type_v2") + arguments + pickle.REDUCE
 
-    def _value(self, value: Any) -> bytes:
+    def value(self, value: Any) -> bytes:
         match value:
             case None:
                 return pickle.NONE
@@ -390,15 +406,22 @@ class _Pickler:
             case bytes():
                 arguments = _tuple(_string(value.decode("latin1")), _string("latin1"))
                 return self._global("_codecs", "encode") + arguments + pickle.REDUCE
+            case Entry():
+                return self._tensor(self._keys[id(value)], value.shape, value.dtype)
+            case Instance() if value.kind.endswith("Namespace"):
+                made = self._global(*_CLASSES[value.kind]) + pickle.EMPTY_TUPLE + pickle.REDUCE
+                return made + self.value(value.value) + pickle.BUILD
+            case Instance():
+                return self._global(*_CLASSES[value.kind]) + _tuple(self.value(value.value)) + pickle.REDUCE
             case tuple():
-                return _tuple(*map(self._value, value))
+                return _tuple(*map(self.value, value))
             case list():
-                return b"".join([pickle.EMPTY_LIST, pickle.MARK, *map(self._value, value), pickle.APPENDS])
+                return b"".join([pickle.EMPTY_LIST, pickle.MARK, *map(self.value, value), pickle.APPENDS])
             case set():  # Sorted, since each process orders a set in its own way.
                 function = self._global("builtins", "set")
-                return function + _tuple(self._value(sorted(value, key=repr))) + pickle.REDUCE
+                return function + _tuple(self.value(sorted(value, key=repr))) + pickle.REDUCE
             case dict():
-                items = (self._value(key) + self._value(item) for key, item in value.items())
+                items = (self.value(key) + self.value(item) for key, item in value.items())
                 return b"".join([pickle.EMPTY_DICT, pickle.MARK, *items, pickle.SETITEMS])
             case Array():  # `weights_only` refuses NumPy's own pickles, so it is a tensor that says what it was.
                 was = [value.dtype, None if value.is_scalar else list(value.shape)]
@@ -408,8 +431,8 @@ class _Pickler:
         raise TypeError(f"Extra state must be frozen plain data, and holds a {type(value).__name__}.")
 
     def _store(self, data: bytes) -> int:
-        key = self._first_key + len(self.storages)
-        self.storages[f"data/{key}"] = data
+        key = len(self._entries) + len(self._storages)
+        self._storages[f"data/{key}"] = data
         return key
 
     def _global(self, module: str, name: str) -> bytes:

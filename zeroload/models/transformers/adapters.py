@@ -23,7 +23,7 @@ from zeroload.models.transformers.tracing import Traced
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Elsewhere, Tensor
 
-_FILE_PREFIX = "base_model.model."
+FILE_PREFIX = "base_model.model."
 # A key in a config's `auto_mapping`, the one place where PEFT keeps what it doesn't know. So a model that PEFT has
 # loaded still tells which of its frozen weights came with the adapter.
 _BEYOND = "base_weights"
@@ -129,7 +129,7 @@ def name_in_file(model: LiveModel, name: str, adapter: str) -> str:
             is_there = part != "original_module" or adapter in getattr(above, "modules_to_save", [adapter])
         kept += [part] * is_there
         prefix += f"{part}."
-    return _FILE_PREFIX * is_transformers(model.module) + ".".join(kept)
+    return FILE_PREFIX * is_transformers(model.module) + ".".join(kept)
 
 
 def beyond_adapter(model: LiveModel, adapter: str, resumable: bool) -> dict[str, str]:
@@ -221,7 +221,7 @@ def _picked(
             )
         return own.get(id(value)) or computed(value)
 
-    prefix = _FILE_PREFIX if is_transformers(module) else ""
+    prefix = FILE_PREFIX if is_transformers(module) else ""
     return {prefix + name: source(name, value) for name, value in picked.items()}
 
 

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from zeroload.core.errors import UnsupportedError
 from zeroload.core.names import resolve_prefixes
 from zeroload.formats.folder import QUANTIZATION_KEY
+from zeroload.models.transformers import diffusers
 from zeroload.models.wrappers import own_class
 
 # Buffers that old checkpoints store and today's models compute.
@@ -26,7 +26,8 @@ def is_transformers(model: Any) -> bool:
 
 
 def _names(model: Any, attribute: str) -> list[str]:
-    return list(getattr(model, attribute, None) or ()) if is_transformers(model) else []
+    is_known = is_transformers(model) or diffusers.is_diffusers(model)
+    return list(getattr(model, attribute, None) or ()) if is_known else []
 
 
 def base_prefix(model: Any) -> str:
@@ -48,7 +49,8 @@ def may_be_unexpected(model: Any, names: list[str]) -> set[str]:
 def dispensable(model: Any, old_names: list[str], new_names: Collection[str]) -> set[str]:
     """Of an old checkpoint's names, those that `from_pretrained` ignores, or reads as one of the new ones."""
     if not is_transformers(model):
-        return set()
+        today = diffusers.with_todays_names(model, {n: n for n in old_names}) if diffusers.is_diffusers(model) else {}
+        return {old for name, old in today.items() if name != old and name in new_names}
     absent = [name for name in old_names if name not in new_names]
     modern = {re.sub(r"(LayerNorm\.)(gamma|beta)$", lambda m: m[1] + _LEGACY_NORM[m[2]], name): name for name in absent}
     resolved = resolve_prefixes(modern, new_names, base_prefix(model))
@@ -91,7 +93,7 @@ def without_quantization(config: Any) -> Any:
 def side_files(model: Any, dtype: str | None, untied: bool, is_quantized: bool) -> dict[str, bytes]:
     """The files that `save_pretrained` puts beside the weights, stating the dtype that is written."""
     if not is_transformers(model):
-        return {}
+        return diffusers.side_files(model) if diffusers.is_diffusers(model) else {}
     # A model that was built from a quantized checkpoint's config still has its claim.
     is_quantized = is_quantized or getattr(model, "is_quantized", False)
     config = copy.deepcopy(model.config) if is_quantized else without_quantization(model.config)
@@ -118,16 +120,12 @@ def files_of(processor: Any) -> dict[str, bytes]:
         raise TypeError(f"processor must be a tokenizer or a processor of transformers, not {type(processor).__name__}")
     with tempfile.TemporaryDirectory() as folder:
         processor.save_pretrained(folder)
-        if inner := [path.name for path in Path(folder).iterdir() if path.is_dir()]:
-            raise UnsupportedError(
-                f"This processor writes the subfolder {inner[0]}, which a save can't. Nothing was changed. Leave it "
-                "out, and call its save_pretrained afterwards."
-            )
         return read_files(folder)
 
 
 def read_files(folder: str) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
+    paths = sorted(filter(Path.is_file, Path(folder).rglob("*")))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def configs(config: Any) -> Iterator[Any]:

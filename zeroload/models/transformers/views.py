@@ -9,9 +9,10 @@ from typing import Any, Literal
 from zeroload.core.catalog import Catalog
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
 from zeroload.core.names import Selection, rekeyed, resolve_prefixes
+from zeroload.formats.folder import ADAPTER_STEM, DIFFUSERS_STEM
 from zeroload.formats.nested import is_extra_state
 from zeroload.models.model import LiveModel
-from zeroload.models.transformers import adapter_configs, conversions, merging, models
+from zeroload.models.transformers import adapter_configs, conversions, diffusers, merging, models
 from zeroload.models.transformers import adapters as peft_models
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Tensor
@@ -41,6 +42,8 @@ class IncomingView:
 
     def apply(self, values: dict[str, Any], source: Catalog[Tensor], selection: Selection) -> dict[str, Any]:
         """Collective. `values` are the source's, and come back as they are if the library has no other names."""
+        if diffusers.is_diffusers(self.base):
+            values = diffusers.with_todays_names(self.base, values)
         if not self._adapters and not models.is_transformers(self.base):
             return values
         bare = _resolved(values, self._model.by_name, "")
@@ -147,7 +150,7 @@ def _resolved(values: dict[str, Any], model_names: Collection[str], base_prefix:
 
 
 def _written_out(state: dict[str, Any], tied_again: set[str]) -> dict[str, Any]:
-    """transformers reads no aliases, so each name of a tie that it won't make again gets the data."""
+    """The libraries read no aliases, so each name of a tie that they won't make again gets the data."""
     firsts: dict[int, str] = {}
     for name in state:
         if name not in tied_again:
@@ -181,6 +184,8 @@ class OutgoingView:
         self._beyond: set[str] = set()
         self.adapter = peft_models.only(self._adapters) if self._to_file and self._adapters and not merge_lora else None
         """The adapter, if nothing else is shown."""
+        self.stem = ADAPTER_STEM if self.adapter else DIFFUSERS_STEM if diffusers.is_diffusers(self._base) else None
+        """Of the files in a folder, unless it is the format's own."""
 
     def state(self, state: dict[str, Any], dtype: str | None) -> dict[str, Any]:
         """Collective. From the model's state dict of sources, the one that filters apply to."""
@@ -199,7 +204,7 @@ class OutgoingView:
             return state
         never_saved, aliases = models.never_saved(self._base), models.tie_aliases(self._base, state)
         own = {name: value for name, value in state.items() if name not in never_saved}
-        if self._is_folder and models.is_transformers(self._base):
+        if self._is_folder and (models.is_transformers(self._base) or diffusers.is_diffusers(self._base)):
             tied_again = models.tied_again(self._base, own)
             own = _written_out(own, tied_again)
             own = {name: value for name, value in own.items() if not (self._drops_aliases and name in tied_again)}

@@ -51,20 +51,26 @@ _MODEL, _NONE, _EMPTY, _NAME = "model", "none", "empty", "name"
 class _Wanted(NamedTuple):
     key: str | None
     tag: str | None
+    variant: str | None
     training: bool
     step: str
     """How messages and meetings name this source."""
 
 
 def open_sources(
-    call: Call, source: object, key: str | None = None, tag: str | None = None, training: bool = False
+    call: Call,
+    source: object,
+    key: str | None = None,
+    tag: str | None = None,
+    variant: str | None = None,
+    training: bool = False,
 ) -> list[Catalog[Tensor]]:
     """Collective. Each is alike on every rank, and has its extra state as the model takes it."""
     parts = list(source) if isinstance(source, list | tuple) else [source]
     if not parts:
         raise ValueError("source is an empty list")
     return [
-        _open(call, part, _Wanted(key, tag, training, f"source {at + 1} of {len(parts)}"))
+        _open(call, part, _Wanted(key, tag, variant, training, f"source {at + 1} of {len(parts)}"))
         for at, part in enumerate(parts)
     ]
 
@@ -101,7 +107,7 @@ def _open(call: Call, source: Any, wanted: _Wanted) -> Catalog[Tensor]:
         return _open(call, engines.unwrap(source)[0].state_dict() if note == _MODEL else source, wanted)
     if CONTENTS not in found:
         if _NAME in found:
-            return _open(call, _download(group, source if note == _NAME else None) or source, wanted)
+            return _open(call, _download(group, source if note == _NAME else None, wanted.variant) or source, wanted)
         if ABSENT in found:
             raise group.share(f"missing {step}", problem, found[ABSENT][0])
         if _EMPTY in found:
@@ -161,8 +167,8 @@ def _look(call: Call, source: object, wanted: _Wanted) -> tuple[Finding, Locatio
     if source is None or isinstance(source, nn.Module | Shadow):
         return Finding(_NONE if source is None else _MODEL), None
     is_open = isinstance(source, Checkpoint)
-    if isinstance(source, Mapping) and (wanted.tag is not None or (is_open and wanted.key is not None)):
-        raise ValueError("tag and key are for sources that are yet to be opened. Give them to zeroload.open instead.")
+    if isinstance(source, Mapping) and (wanted.tag, wanted.variant, wanted.key if is_open else None) != (None,) * 3:
+        raise ValueError("tag, key and variant are for sources that are yet to be opened. Give them to zeroload.open.")
     try:
         if isinstance(source, Checkpoint):
             catalog = source._catalog
@@ -187,7 +193,7 @@ def _read(call: Call, path: Location | None, wanted: _Wanted) -> Finding:
     assert path
     if wanted.training:
         return _found(call, *detect.read_run(path, wanted.tag))
-    return _found(call, detect.read(path, key=wanted.key, tag=wanted.tag), None)
+    return _found(call, detect.read(path, key=wanted.key, tag=wanted.tag, variant=wanted.variant), None)
 
 
 def _found(call: Call, catalog: Catalog, training: Training[StoredTensor] | None) -> Finding:
@@ -257,7 +263,7 @@ def _thawed(catalog: Catalog[Tensor]) -> Catalog[Tensor]:
 _MARK_PREFIX = ".zeroload-probe-"
 
 
-def _download(group: RankGroup, name: str | None) -> Path | None:
+def _download(group: RankGroup, name: str | None, variant: str | None) -> Path | None:
     """Collective. The local folder of a Hub id, on the ranks that give it. It is downloaded once for each cache."""
     from huggingface_hub import constants
 
@@ -274,7 +280,7 @@ def _download(group: RankGroup, name: str | None) -> Path | None:
     inside = None
     if name and group.rank == downloader:
         with group.busy():  # The Hub's client has timeouts of its own.
-            inside = os.path.relpath(hub.download(name).resolve(), cache)
+            inside = os.path.relpath(hub.download(name, variant=variant).resolve(), cache)
     found = group.rendezvous(
         "downloading", inside, lambda notes: {rank: note for rank, note in enumerate(notes) if note}
     )

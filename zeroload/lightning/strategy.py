@@ -1,4 +1,4 @@
-"""Lightning's DeepSpeed strategy, with a `ckpt_path` that may be an ordinary .ckpt, or from any world size."""
+"""Lightning's DeepSpeed strategy, saving and resuming through zeroload."""
 
 from __future__ import annotations
 
@@ -14,31 +14,28 @@ import torch
 from lightning.pytorch import strategies
 from lightning.pytorch.trainer.states import TrainerFn
 
-from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, shorten
+from zeroload.core.errors import CheckpointError
 from zeroload.formats import plain, tags
-from zeroload.formats.deepspeed.training import ENGINE_KEYS
-from zeroload.formats.torch import torch_file
+from zeroload.formats.table import format_of
+from zeroload.lightning.folders import TAG, own_state
 from zeroload.ops.call import collective
-from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported
+from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, is_supported, offering
 from zeroload.ops.load import load
 from zeroload.ops.open import open as open_checkpoint
 from zeroload.ops.resume import CLIENT_STATE, resume_into
+from zeroload.ops.save import save
 from zeroload.ops.sources.state import LoadOptions
+from zeroload.ops.stream import state_dict
 from zeroload.ops.training.positional import with_optimizer
 from zeroload.ranks.group import RankGroup
-from zeroload.storage.fs import Files, list_folder
-from zeroload.transfer.memory import as_tensor
-
-__all__ = ["DeepSpeedStrategy"]
-
-# The constructors' arguments. The module has been built by now, and a Trainer doesn't read them.
-_NEVER_RESTORED = {"hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"}
+from zeroload.storage.fs import list_folder
+from zeroload.transfer.memory import as_stored
 
 
 class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
     """Lightning's DeepSpeed strategy, with a `ckpt_path` that may be an ordinary `.ckpt` or come from other ranks.
 
-    It saves the same folders as Lightning's own, and doesn't need `load_full_weights`.
+    A checkpoint is a folder with a resumable save. One of the weights alone is an ordinary `.ckpt` file.
 
     Args:
         *args: Passed on to Lightning's `DeepSpeedStrategy`.
@@ -72,17 +69,54 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
     def lightning_restore_optimizer(self) -> bool:
         return False if self._is_ours else super().lightning_restore_optimizer
 
+    @offering()
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        engine, path = self.deepspeed_engine, Path(self.broadcast(filepath))
+        own = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
+        is_run = "optimizer_states" in checkpoint and bool(getattr(engine.optimizer, "param_groups", None))
+        options: dict[str, Any] = {"trainable_only": self.exclude_frozen_parameters, "timeout": TIMEOUT_SECONDS}
+        if storage_options is not None or not self._can_save(path, own, is_run):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        elif is_run:
+            save(engine, path, tag=TAG, resumable=True, client_state=own, overwrite=True, **options)
+        else:
+            weights = state_dict(engine, dtype=torch.float32, **options)
+            if self.is_global_zero:
+                self.checkpoint_io.save_checkpoint(own | {"state_dict": weights}, filepath)
+
+    def _can_save(self, path: Path, own: dict[str, Any], is_run: bool) -> bool:
+        """Collective."""
+        why = None
+        if is_run and format_of(path):
+            why = f"{path} is named as a weights file is, and would be a folder."
+        elif is_run:
+            try:
+                plain.freeze(own, as_stored, instances=True)
+            except plain.NotPlain as error:
+                why = f"Lightning's own state {error}."
+        elif self.is_global_zero and path.is_dir():
+            why = f"{path} is a folder already."
+        group = RankGroup("save_checkpoint", None, TIMEOUT_SECONDS)
+        with group.assembled():
+            reasons = group.union("looking at the checkpoint", filter(None, [why]))
+        if reasons:
+            fall_back("save_checkpoint", min(reasons))
+        return not reasons and is_supported(self.deepspeed_engine, "save_checkpoint", training=is_run)
+
+    @offering()
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Lightning's own state. The weights move later, after the module's `on_load_checkpoint`."""
-        self._is_ours = is_supported(self.deepspeed_engine, "ckpt_path", self._is_fitting, from_deepspeed=True)
+        path = Path(checkpoint_path)
+        is_our_save = self.broadcast(path.is_dir() and tags.latest(path, list_folder(path)) == TAG)
+        self._is_ours = is_supported(self.deepspeed_engine, "ckpt_path", self._is_fitting, not is_our_save)
         if not self._is_ours:
             return super().load_checkpoint(checkpoint_path, weights_only)
         weights_only = self._weights_only if weights_only is None else weights_only
         group = RankGroup("load_checkpoint", None, TIMEOUT_SECONDS)
         with group.assembled():
             if group.share("finding the checkpoint", os.path.isdir(checkpoint_path)):
-                self._folder = Path(checkpoint_path)
-                own = _own_state(self._folder, weights_only) if group.rank == 0 else None
+                self._folder = path
+                own = own_state(self._folder, weights_only) if group.rank == 0 else None
                 state = group.share("reading it", own)
                 self._lost = group.share(
                     "listing what it lacks", _unreadable(self._folder) if group.rank == 0 else None
@@ -93,6 +127,7 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
                 return torch.load(checkpoint_path, "cpu", mmap=True, weights_only=weights_only)
             return self.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
 
+    @offering()
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if not self._is_ours:
             super().load_model_state_dict(checkpoint, strict)
@@ -117,28 +152,3 @@ def _unreadable(folder: Path) -> list[str]:
     with suppress(CheckpointError), open_checkpoint(folder) as opened:
         return list(opened.unreadable)
     return []
-
-
-def _own_state(folder: Path, weights_only: bool) -> dict[str, Any]:
-    """What Lightning gave DeepSpeed to keep."""
-    path = min((folder / (tags.latest(folder, list_folder(folder)) or "")).glob("*model_states.pt"), default=None)
-    if path is None:
-        raise CheckpointNotFoundError(f"{folder} is not a checkpoint of Lightning's DeepSpeedStrategy.")
-    if not weights_only:
-        tree = torch.load(path, "cpu", mmap=True, weights_only=False)
-        return {key: value for key, value in tree.items() if key not in ENGINE_KEYS}
-    state, lost, files = {}, [], Files()
-    try:
-        for key, value in torch_file.parse(files.open(path)).tree.items():
-            try:
-                if key not in ENGINE_KEYS:
-                    state[key] = plain.thaw(plain.freeze(value, torch_file.as_stored, instances=True), as_tensor)
-            except plain.NotPlain as error:
-                lost += [] if key in _NEVER_RESTORED else [f"{key!r} {error}"]
-    finally:
-        files.close()
-    if lost:
-        raise UnsupportedError(
-            f"In {path}, {shorten(lost, '; ')}. If you trust the checkpoint, pass weights_only=False to the strategy."
-        )
-    return state
