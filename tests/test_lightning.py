@@ -227,7 +227,7 @@ def a_fabric_script(folder, steps):
         fabric.launch()
         with fabric.init_module():
             model = Net()
-        model, optimizer = fabric.setup(model, torch.optim.Adam(model.body.parameters(), lr=0.01))
+        model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.01))
         state = {"model": model, "optimizer": optimizer, "step": 0}
         if (folder / "state").exists():
             fabric.load(folder / "state", state)
@@ -244,7 +244,7 @@ def a_fabric_script(folder, steps):
 def test_a_fabric_script_loads_plain_weights_and_resumes_on_other_ranks(on_ranks, tmp_path):
     (plain := Net()).load_state_dict(weights())
     torch.save(plain.state_dict(), tmp_path / "start.pt")
-    optimizer = torch.optim.Adam(plain.body.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(plain.parameters(), lr=0.01)
     for _ in range(4):
         optimizer.zero_grad()
         plain(Net.batch()).backward()

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -140,10 +141,30 @@ def test_the_other_forms_and_a_rank_whose_files_are_lost(form, of_rank_1, on_ran
         read(tmp_path)
 
 
-def test_compressed_chunks_are_refused(copy):
-    edit(lambda m: setattr(first_place(m), "transform_descriptors", ["stream.zstd/1"]))(copy)
-    with pytest.raises(UnsupportedError, match="compressed"):
+def test_an_unknown_extension_is_refused(copy):
+    edit(lambda m: setattr(first_place(m), "transform_descriptors", ["stream.rot13/1"]))(copy)
+    with pytest.raises(UnsupportedError, match="transformed by an extension"):
         read(copy)
+
+
+@pytest.mark.ranks(3, hardware="cpu")
+@pytest.mark.cpu_only
+def test_compressed_chunks(tmp_path):
+    torch.manual_seed(1)
+    model, other = nn.Linear(500, 701), engines.engine("3-fp32", lambda: nn.Linear(500, 701))
+    expected = {name: value.clone() for name, value in model.state_dict().items()}
+    fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
+    writer = dcp.FileSystemWriter(tmp_path, _extensions=[ZStandard()])
+    dcp.save({"model": model.state_dict(), "epoch": 3}, storage_writer=writer)
+    zeroload.load(other, tmp_path)
+    engines.assert_same(engines.masters(other), expected)
+    with engines.on_first_rank() as first:
+        if first:
+            data = bytearray((path := tmp_path / "__1_0.distcp").read_bytes())
+            data[len(data) // 2] ^= 1
+            path.write_bytes(data)
+    with engines.all_raise(CheckpointError, "__1_0.distcp"):
+        zeroload.load(other, tmp_path)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

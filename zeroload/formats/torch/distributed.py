@@ -7,6 +7,7 @@ a whole `torch.save` archive. There may be a million, so only each file's last i
 from __future__ import annotations
 
 import functools
+import importlib.util
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -17,7 +18,7 @@ from zeroload.core.dtypes import ITEMSIZE
 from zeroload.core.errors import CheckpointError, UnsupportedError, shorten
 from zeroload.core.training import Training
 from zeroload.formats import nested, safetensors_file
-from zeroload.formats.base import FolderFormat
+from zeroload.formats.base import FolderFormat, damaged
 from zeroload.formats.torch import archive, optimizer, torch_file
 from zeroload.formats.unpickling import BadPickle, Global, Opaque, Unpickler, UnsafeKey
 from zeroload.formats.views import Assembled, Block, Shape, tiles
@@ -27,6 +28,11 @@ from zeroload.storage.fs import Files, exists
 METADATA_NAME = ".metadata"
 # With `use_collectives=False`, each rank lists its own chunks.
 _OWN_METADATA = re.compile(r"__\d+\.metadata")
+_ZSTD = ["stream.zstd/1"]
+# More than torch.save puts around one tensor.
+_ARCHIVE_BYTES = 1 << 16
+# A rank's slice mostly lies in one or two chunks of a tensor.
+_CHUNKS_KEPT = 4
 _Path = tuple[str | int, ...]
 
 
@@ -134,6 +140,40 @@ class _Window(File):
         return torch_file.parse(self)
 
 
+class _Compressed(_Window):
+    """One that torch's ZStandard extension wrote. It is decompressed whole, and the last few are kept."""
+
+    most_bytes = limits.PICKLE_BYTES
+
+    def __init__(self, file: File, start: int, size: int, cached: Callable[[_Compressed], bytes]) -> None:
+        super().__init__(file, start, size, {})
+        self.cached = cached
+
+    def tensor(self, name: str) -> torch_file.TorchFile:
+        return self.parse()
+
+    def parse(self) -> torch_file.TorchFile:
+        return _Window(inner := _Decompressed(self), 0, inner.size, {}).parse()
+
+    def decompress(self) -> bytes:
+        import zstandard
+
+        try:
+            stream = zstandard.ZstdDecompressor().stream_reader(self.read(0, self.size), read_across_frames=True)
+            return stream.read(self.most_bytes)  # What is longer is no such archive, and fails as a truncated one.
+        except zstandard.ZstdError as error:
+            raise damaged(self, f"its chunk at byte {self.start:,} doesn't decompress") from error
+
+
+class _Decompressed(File):
+    def __init__(self, window: _Compressed) -> None:
+        super().__init__(Description(window.path, (window.version, len(window.cached(window)), 0)))
+        self._window = window
+
+    def read_into(self, position: int, into: memoryview) -> None:
+        into[:] = memoryview(self._window.cached(self._window))[position : position + len(into)]
+
+
 _Windows = dict[tuple[str, Shape | None], _Window]
 """By an entry's name, and a chunk's origin."""
 
@@ -143,6 +183,8 @@ class _Chunk(StoredTensor):
         super().__init__(shape, dtype)
         self._name = name
         self.window = window
+        if isinstance(window, _Compressed):
+            window.most_bytes = self.nbytes + _ARCHIVE_BYTES
 
     @functools.cached_property
     def parsed(self) -> torch_file.TorchFile:
@@ -197,17 +239,21 @@ def _windows(files: Files, index: File, places: dict[Any, Any]) -> _Windows:
     opened = {name: files.open(folder / name) for name in names}
     windows: _Windows = {}
     tails: dict[object, Catalog] = {}
+    cached = functools.lru_cache(_CHUNKS_KEPT)(_Compressed.decompress)
     for key, place in places.items():
-        if place.state.get("transform_descriptors"):
+        if (transforms := place.state.get("transform_descriptors")) and transforms != _ZSTD:
             raise UnsupportedError(
-                f"{folder} was compressed or otherwise transformed by an extension, which zeroload can't undo. "
+                f"{folder} was transformed by an extension that zeroload can't undo. "
                 "Load it with torch.distributed.checkpoint, and save it without."
             )
+        if transforms and not importlib.util.find_spec("zstandard"):
+            raise UnsupportedError(f"{folder} is compressed. Install the package zstandard.")
         about: Any = key.value if type(key) is UnsafeKey else None
         name = _field(index, about, "fqn", str)
         origin = None if about.state.get("offset") is None else _field(index, about, "offset", tuple)
         start, size = _field(index, place, "offset", int), _field(index, place, "length", int)
-        windows[name, origin] = _Window(opened[place.state["relative_path"]], start, size, tails)
+        where = opened[place.state["relative_path"]], start, size
+        windows[name, origin] = _Compressed(*where, cached) if transforms else _Window(*where, tails)
     return windows
 
 
