@@ -54,8 +54,18 @@ def test_one_partitioned_models_state_dict_loads_into_another():
         with all_raise(zeroload.CheckpointError, "is hollow") as caught:
             target.module.load_state_dict(copy.deepcopy(online.module.state_dict()))
         assert "=" not in str(caught.value)
+        for source, edit in ((online, torch.Tensor.zero_), (target, lambda value: value.data.zero_())):
+            edit((edited := source.module.state_dict())["embed.weight"])
+            with all_raise(zeroload.CheckpointError, "is hollow"):
+                target.module.load_state_dict(edited)
         target.module.load_state_dict(online.module.state_dict())
-        engines.assert_holds(target, engines.seen(online))
+        engines.assert_holds(target, before := engines.seen(online))
+
+        with deepspeed.zero.GatheredParameters(list(online.module.parameters())):
+            snapshot = online.module.state_dict()
+        step(online, 2)
+        target.module.load_state_dict(snapshot)
+        assert_same(engines.seen(target), before)
 
 
 @pytest.mark.ranks(2, hardware="cpu")

@@ -229,6 +229,8 @@ def _convert(arguments: argparse.Namespace) -> int:
             "overwrite",
         )
     }
+    if arguments.merge_lora:  # An adapter has no variants, so it is the base's.
+        options["variant"], arguments.variant = arguments.variant, None
     with _open(arguments.source, arguments, rename=dict(arguments.rename or ())) as opened:
         report = convert([*arguments.base, opened], arguments.destination, **options)
     _say(*_as_options(repr(report)).split("\n  "))

@@ -50,7 +50,7 @@ _RESTORED |= {"dp_world_size", "mp_world_size"}
 _DEPTH_SEARCHED = 4
 _is_deepspeeds_own = ContextVar("is_deepspeeds_own", default=False)
 _stands_for = WeakIdKeyDictionary()
-"""The partitioned parameter behind each tensor of a state dict."""
+"""The partitioned parameter behind each tensor of a state dict, and that tensor's version."""
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def _load_state_dict(
         return original(state_dict, strict, *args, **kwargs)
     try:
         with offering("strict"):
-            sources = _with_live_weights(state_dict)
+            sources = _with_live_weights(state_dict, {*module.parameters()})
             report = load(_bare(module), sources, strict=strict, rename=_INNER.__add__, timeout=TIMEOUT_SECONDS)
     except ZeroloadError as error:
         error.args = (re.sub(rf"(?<![\w.]){re.escape(_INNER)}", "", str(error)),)
@@ -117,16 +117,21 @@ def _noting_placeholders(
 ) -> None:
     original(destination, prefix, *args, **kwargs)
     for key, parameter in module._parameters.items():
-        if partitions.needs_gathering(parameter) and isinstance(given := destination.get(prefix + key), torch.Tensor):
-            _stands_for[given] = weakref.ref(parameter)
+        is_lacking = partitions.needs_gathering(parameter) and not partitions.is_being_gathered(parameter)
+        if is_lacking and isinstance(given := destination.get(prefix + key), torch.Tensor) and not given.is_inference():
+            _stands_for[given] = weakref.ref(parameter), given._version
 
 
-def _with_live_weights(state: Mapping[str, Any]) -> list[Any]:
-    """A state dict shares its model's memory, so in `a.load_state_dict(b.state_dict())`, b's weights are meant."""
+def _with_live_weights(state: Mapping[str, Any], own: set[nn.Parameter]) -> list[Any]:
+    """A state dict shares its model's memory, so in `a.load_state_dict(b.state_dict())`, b's weights are meant.
+
+    What a script has computed on placeholders is lost, so those stay hollow. It may do that through `.data`, which
+    leaves no sign, but then the state dict goes back into its `own` model.
+    """
     holder, rest = nn.Module(), copy.copy(state) if isinstance(state, dict) else dict(state)
     for name, value in state.items():
         noted = _stands_for.get(value) if isinstance(value, torch.Tensor) else None
-        if noted and (parameter := noted()) is not None:
+        if noted and noted[1] == value._version and (parameter := noted[0]()) is not None and parameter not in own:
             *path, key = name.split(".")
             owner: Any = holder
             for part in path:

@@ -79,6 +79,15 @@ def test_the_old_names_of_a_vaes_attention(tmp_path):
     engines.assert_same(load_file(tmp_path / WEIGHTS), old.state_dict())
 
 
+def test_a_save_neither_hides_behind_an_index_nor_removes_what_only_diffusers_reads(tmp_path):
+    usual, _ = with_a_variant(tmp_path, max_shard_size="8KB")
+    for name in (WEIGHTS, "diffusion_pytorch_model.fp16.safetensors"):
+        with pytest.raises(zeroload.CheckpointError, match="diffusers would read the shards"):
+            zeroload.save(unet(), tmp_path / name)
+    zeroload.save(torch.nn.Linear(2, 3), tmp_path, overwrite=True)
+    engines.assert_same(UNet2DModel.from_pretrained(tmp_path).state_dict(), usual.state_dict())
+
+
 def loss_of(model, images):
     return torch.nn.functional.mse_loss(model(images, 3).sample, images)
 
@@ -96,7 +105,8 @@ def a_script(folder, steps):
             accelerator.backward(loss_of(model, images.chunk(size)[rank]))
             optimizer.step()
         accelerator.save_state(folder / "state")
-        accelerator.unwrap_model(model).save_pretrained(folder / "out", is_main_process=accelerator.is_main_process)
+        usual = {"is_main_process": accelerator.is_main_process, "state_dict": accelerator.get_state_dict(model)}
+        accelerator.unwrap_model(model).save_pretrained(folder / "out", **usual)
         accelerator.unwrap_model(model).save_pretrained(folder / "out", variant="last")
 
 

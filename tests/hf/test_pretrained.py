@@ -1,4 +1,5 @@
 import warnings
+from pathlib import Path
 
 import numpy
 import pytest
@@ -270,6 +271,8 @@ def test_a_folder_that_only_one_host_has(hosts, size, tmp_path, monkeypatch):
     truth.generation_config.max_length = 7
     hf.saved(truth, tmp_path / "a/models/base", max_shard_size=size)
     spread(monkeypatch, hosts, tmp_path)
+    if size == "8KB":
+        Path("models/base").mkdir(parents=True, exist_ok=True)  # As a mount point is.
     model = hf.partitioned(AutoModelForCausalLM, "models/base", "3-bf16")
     assert (model.name_or_path, model.config.name_or_path) == ("models/base",) * 2
     assert model.generation_config.max_length == 7

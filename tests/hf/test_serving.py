@@ -55,6 +55,7 @@ def test_export_model_gives_what_a_pipeline_runs(stage, folder):
         ("llama", {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"up_proj": 5}}),
         ("tied", {"use_dora": True, "task_type": "CAUSAL_LM", "modules_to_save": ["lm_head"]}),
         ("tied", {"target_modules": ["embed_tokens"]}),
+        ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     ],
@@ -100,6 +101,12 @@ def test_what_cannot_be_merged_is_refused(tmp_path):
     with pytest.raises(ValueError, match="needs an adapter's folder"):
         merge("adapter", "base")
     with pytest.raises(zeroload.MismatchError, match=r"has no .*layers\.1.*the base which the adapter was trained on"):
+        merge("short", "adapter")
+    with pytest.raises(zeroload.CheckpointError, match="the source itself"):
+        zeroload.convert([tmp_path / "base", tmp_path / "adapter"], tmp_path / "base", merge_lora=True)
+    config = tmp_path / "short/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"auto_map": {}, "architectures": ["Mine"]}))
+    with pytest.raises(zeroload.UnsupportedError, match="has its own code"):
         merge("short", "adapter")
     config = tmp_path / "adapter/adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"init_lora_weights": "pissa"}))

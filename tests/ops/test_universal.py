@@ -81,6 +81,14 @@ def test_the_stock_trainer_goes_on_with_it(kind, adapter, on_ranks, tmp_path):
     assert_close(on_ranks(3, train, folder=tmp_path, adapter=adapter, ours=False, **options)[0], unbroken)
 
 
+def test_a_subclass_keeps_its_buffers(tmp_path):
+    model = hf.tiny("llama")
+    model.register_buffer("center", torch.tensor(5.0))
+    zeroload.save(model, tmp_path / "run", resumable=True, optimizer=torch.optim.Adam(model.parameters()))
+    zeroload.convert(tmp_path / "run", tmp_path / "out", to="deepspeed", tag="start")
+    assert torch.load(tmp_path / "out/start/mp_rank_00_model_states.pt")["module"] == {"center": 5}
+
+
 def save_with_sgd(folder):
     model = engines.build("3-fp32")
     optimizer = torch.optim.SGD(model.body.parameters(), lr=0.1, momentum=0.9)

@@ -75,7 +75,7 @@ class Destination:
         self.dispensable: Callable[[list[str], Collection[str]], Collection[str]] = lambda old, new: ()
         """Of an old checkpoint's names, those that the model's library ignores, or reads as one of the new names."""
         self.rounded_files: Collection[tuple[Any, ...]] = ()
-        """The versions of the files of which the save is a rounded copy."""
+        """The versions of the files of which the save is a rounded or merged copy."""
 
     def new_identity(self) -> Identity:
         stamps = tags.stamps_of_rival(self._home, self._names()) if self._is_read_first else []
@@ -206,7 +206,7 @@ class Destination:
         if sources := [
             str(one.path) for one in self._parsed if one.version in self.rounded_files and one.path in at_risk
         ]:
-            rounded = ("the source itself, at a precision that the new files lack",)
+            rounded = ("the source itself, whose exact values the new files lack",)
             old += [Save(sources[0], besides=rounded, is_in_the_way=True)]
         verdict = ownership.decide(old, [new], self._overwrite)
         before = found[0].identity if found and found[0].files[0] in folders.ALL_POINTS else None
@@ -227,6 +227,8 @@ class Destination:
 
     def _candidate(self, save: Save, new: Save, is_visible: bool) -> Save:
         """Another tool's weights that readers pass over, before and after this save, are not in its way."""
+        if self._is_folder and folders.are_diffusers(save.files) and not folders.are_diffusers(new.files):
+            return replace(save, is_ours=False)  # diffusers goes on reading them, and no other reader does.
         entries = [name for name in folders.ALL_POINTS if name in (save.files[0], *new.files)]
         is_hidden = not is_visible and entries[1:] == [save.files[0]]
         if save.shapes == new.shapes:
@@ -271,6 +273,11 @@ class Destination:
 
     def _refuse_rivals(self, entry: str, names: set[str]) -> None:
         """A whole model hides an adapter from `load`, and transformers adds a folder's adapter to the model in it."""
+        if not self._is_folder and (index := folders.index_that_hides(entry)) in names:
+            raise CheckpointError(
+                f"diffusers would read the shards of {self._home / str(index)} in place of the new file. Nothing was "
+                "changed. Remove that index, or save to another folder."
+            )
         is_adapter = entry in folders.ADAPTER_POINTS
         rivals = folders.ENTRY_POINTS if is_adapter else (folders.ADAPTER_CONFIG_NAME, *folders.ADAPTER_POINTS)
         is_read_first = self._is_folder or entry in folders.ENTRY_POINTS

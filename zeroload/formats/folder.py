@@ -85,6 +85,16 @@ def is_weights_or_state(name: str) -> bool:
     return name in ALL_POINTS or bool(_STATE.fullmatch(name) or SHARD.fullmatch(name))
 
 
+def are_diffusers(names: Collection[str]) -> bool:
+    return any(name.startswith(DIFFUSERS_STEM) for name in names)
+
+
+def index_that_hides(name: str) -> str | None:
+    """diffusers prefers an index to the file of the same variant."""
+    match = re.fullmatch(rf"{DIFFUSERS_STEM}(\.[^.]+)?(\.[^.]+)", name)
+    return match and f"{DIFFUSERS_STEM}{match[2]}.index{match[1] or ''}.json"
+
+
 def entry_point(folder: Location, names: Container[str]) -> str | None:
     """The file that transformers would start from, in a folder that holds `names`."""
     usual = (name for name in ALL_POINTS if name in names)

@@ -13,10 +13,11 @@ from zeroload.core.catalog import Location
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import wrapped
 from zeroload.core.runs import Run
-from zeroload.formats.folder import ALL_POINTS, STATE_PREFIX
+from zeroload.formats.folder import ALL_POINTS, STATE_PREFIX, are_diffusers
 from zeroload.models.deepspeed import engines
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
+from zeroload.models.transformers.diffusers import is_diffusers
 from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported, offering
 from zeroload.ops.save import save
 from zeroload.ops.stream import state_dict
@@ -82,7 +83,9 @@ def may_overwrite(group: RankGroup, model: Any, folder: Location) -> bool:
     training state or finite weights.
     """
     with group.assembled():
-        has_weights = group.rank == 0 and any(fs.is_file(folder / name) for name in ALL_POINTS)
+        there = [name for name in ALL_POINTS if fs.is_file(folder / name)] if group.rank == 0 else []
+        # diffusers' own method would leave the weights of another library.
+        has_weights = bool(there) and (are_diffusers(there[:1]) or not is_diffusers(model))
         if not group.share("looking at the folder", has_weights and not has_training_state(folder)):
             return False
         return not group.rendezvous("looking for NaN", any(count_not_finite(model)), any)

@@ -38,7 +38,7 @@ def visible(name: Any, options: dict[str, Any]) -> Iterator[Any]:
         deepspeed.init_distributed()
     group, inside = RankGroup("from_pretrained", None, TIMEOUT_SECONDS), options.get("subfolder") or ""
     with group.assembled():
-        has_it = name is not None and os.path.isdir(name)
+        has_it = name is not None and os.path.isdir(name) and bool(os.listdir(name))  # It may be a bare mount point.
         without = group.rendezvous(
             "finding the folder", has_it, lambda has: [r for r, one in enumerate(has) if not one]
         )

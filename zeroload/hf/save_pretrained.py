@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from zeroload.core.errors import CheckpointError, RankError, shorten
 from zeroload.core.patching import replaced, wrapped
+from zeroload.formats.table import format_of
 from zeroload.hf.accelerator import may_overwrite
 from zeroload.models.deepspeed import partitions
 from zeroload.models.transformers import adapters
@@ -27,7 +27,15 @@ from zeroload.storage.urls import locate
 
 # Rank 0 can't tell ranks that are late from ranks that will never call.
 ALONE_SECONDS = 60
-_UNDERSTOOD = {"save_directory", "is_main_process", "save_function", "safe_serialization", "max_shard_size"}
+# Only diffusers' method comes here with a `state_dict`, and ignores it.
+_UNDERSTOOD = {
+    "state_dict",
+    "save_directory",
+    "is_main_process",
+    "save_function",
+    "safe_serialization",
+    "max_shard_size",
+}
 
 
 def diffusers_hooked() -> AbstractContextManager[None]:
@@ -60,17 +68,20 @@ def together(model: Any, original: Any, given: dict[str, Any], hollow: list[str]
     """Collective, if the script has made it so. What `save` has no option for, rank 0 does with the whole weights."""
     if not is_supported(model, "save_pretrained", as_adapter=True):
         raise hollow_error(hollow, "Call it inside deepspeed.zero.GatheredParameters.")
+    group, folder = RankGroup("save_pretrained", None, TIMEOUT_SECONDS), locate(given["save_directory"])
+    defaults = {name: one.default for name, one in inspect.signature(original).parameters.items()}
+    is_usual = all(key in _UNDERSTOOD or value is defaults.get(key) for key, value in given.items())
+    is_usual = is_usual and given.get("safe_serialization", True) and not format_of(folder)
+    calling = RankGroup("save_pretrained", None, TIMEOUT_SECONDS if group.rank else ALONE_SECONDS)
     try:
-        with RankGroup("save_pretrained", None, TIMEOUT_SECONDS if dist.get_rank() else ALONE_SECONDS).assembled():
-            pass
+        with calling.assembled():
+            is_usual = calling.share("choosing the way", is_usual)
     except RankError as error:
         raise hollow_error(hollow, "Call it on every rank, and not under `if rank == 0:`.") from error
-    group, folder = RankGroup("save_pretrained", None, TIMEOUT_SECONDS), given["save_directory"]
-    is_usual = all(key in _UNDERSTOOD or not value for key, value in given.items())
-    if is_usual and given.get("safe_serialization", True) and not adapters.has_adapters(model):
-        size, overwrite = given.get("max_shard_size", "5GB"), may_overwrite(group, model, locate(folder))
+    if is_usual and not adapters.has_adapters(model):
+        size, overwrite = given.get("max_shard_size", "5GB"), may_overwrite(group, model, folder)
         with offering():
-            save(model, folder, max_shard_size=size, overwrite=overwrite, timeout=TIMEOUT_SECONDS)
+            save(model, given["save_directory"], max_shard_size=size, overwrite=overwrite, timeout=TIMEOUT_SECONDS)
         return
     state = state_dict(model, rename=without(frozen_base(model)), timeout=TIMEOUT_SECONDS)
     with group.assembled():

@@ -135,8 +135,12 @@ def save_side_files(trainer: Any, folder: Path) -> None:
 
 def export(trainer: Any, folder: Any, options: dict[str, Any]) -> SaveReport:
     model = trainer.model if getattr(trainer, "deepspeed", None) is None else trainer.deepspeed
-    is_peft = adapters.has_adapters(engines.unwrap(model)[0])
-    options = {"merge_lora": is_peft, "timeout": trainer.args.ddp_timeout} | options
+    module = engines.unwrap(model)[0]
+    if not isinstance(base := adapters.base_of(module), transformers.PreTrainedModel):
+        raise UnsupportedError(
+            f"pipeline() runs transformers' models, and this is a {type(base).__name__}. Use save_model."
+        )
+    options = {"merge_lora": adapters.has_adapters(module), "timeout": trainer.args.ddp_timeout} | options
     return save(model, folder, processor=_ForServing(trainer, locate(folder)), **options)
 
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from zeroload.core.patching import replaced, wrapped
 from zeroload.lightning.folders import own_state
 from zeroload.ops.fallback import TIMEOUT_SECONDS, is_supported, offering
@@ -27,7 +29,9 @@ def hooked(package: str) -> Iterator[None]:
             return original(path, *args, **kwargs)
         with offering(), open_checkpoint(path) as weights:
             state = own_state(Path(path), kwargs.get("weights_only") is not False, needs_hyperparameters=True)
-            return state | {"state_dict": dict(weights)}
+            where = kwargs.get("map_location")
+            where = where if isinstance(where, str | torch.device) else "cpu"
+            return state | {"state_dict": {k: v.to(where) if torch.is_tensor(v) else v for k, v in weights.items()}}
 
     with replaced(saving, "pl_load", read), wrapped(strategies.DeepSpeedStrategy, "_restore_zero_state", _full_weights):
         yield

@@ -98,6 +98,10 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
             why = f"{path} is a folder already."
         group = RankGroup("save_checkpoint", None, TIMEOUT_SECONDS)
         with group.assembled():
+            if is_run and self.is_global_zero and path.is_file():
+                raise CheckpointError(
+                    f"{path} is a file, and a checkpoint with an optimizer is a folder. Use another name."
+                )
             reasons = group.union("looking at the checkpoint", filter(None, [why]))
         if reasons:
             fall_back("save_checkpoint", min(reasons))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import nn
 
 from zeroload.core.errors import UnsupportedError, shorten
 from zeroload.models import dtensor, unwritten
-from zeroload.models.tensors import replace_tensors
 from zeroload.transfer import device
 from zeroload.transfer.memory import is_dtensor
 
@@ -35,7 +34,7 @@ def given_memory(model: object) -> Iterator[set[int]]:
             made[id(old)] = old, new.copy_(computed[id(old)]) if id(old) in computed else new
         return made[id(old)][1]
 
-    replace_tensors(model, fill)
+    _apply(model, fill)
     # A parameter is still the same object, and a buffer is a new one.
     fresh = {id(old if isinstance(old, nn.Parameter) else new) for old, new in made.values()}
     made.clear()
@@ -43,11 +42,22 @@ def given_memory(model: object) -> Iterator[set[int]]:
         yield fresh
     finally:
         if fresh:
-            replace_tensors(model, lambda one: torch.empty_like(one, device="meta") if id(one) in fresh else one)
+            _apply(model, lambda one: torch.empty_like(one, device="meta") if id(one) in fresh else one)
 
 
 def _tensors(model: nn.Module) -> list[Any]:
     return [*model.parameters(), *model.buffers()]
+
+
+def _apply(model: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Parameters stay the same objects, so ties and an optimizer still hold."""
+    before = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        with torch.no_grad():
+            model._apply(function)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(before)
 
 
 def _computed_buffers(model: nn.Module) -> dict[int, torch.Tensor]:

@@ -207,14 +207,3 @@ class Watch:
 
 def _home(piece: Piece) -> str | int:
     return piece.file or id(piece.memory)
-
-
-def replace_tensors(model: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Parameters stay the same objects, so ties and an optimizer still hold."""
-    before = torch.__future__.get_swap_module_params_on_conversion()
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    try:
-        with torch.no_grad():
-            model._apply(function)
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(before)

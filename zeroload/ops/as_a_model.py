@@ -81,6 +81,8 @@ def _configs(bases: list[Catalog[Tensor]], adapter: Catalog[Tensor]) -> tuple[di
         raise UnsupportedError("Merging needs transformers and PEFT. Install zeroload[hf].")
     if not skeleton.is_known(config := folders.config_in([home for base in bases for home in base.config_dirs])):
         raise UnsupportedError(f"{bases[-1].label} has no config.json of a model in transformers. {_WITH_PEFT}")
+    if "auto_map" in config and not skeleton.has_classes(config):
+        raise UnsupportedError(f"{bases[-1].label} has its own code, which zeroload never runs. {_WITH_PEFT}")
     return config, settings
 
 
@@ -91,11 +93,10 @@ def under_own_names(weights: Catalog[Tensor], trained: Collection[str], executor
     config = folders.config_in(weights.config_dirs) if weights.facts.writer == "zeroload" else {}
     if "model_type" not in config or not skeleton.is_known(config):
         return weights
-    state, _ = _state(_call(skeleton.build(config), executor), [weights], on_mismatch="skip")
-    # A subclass of the user's own has names that the skeleton lacks.
-    return replace(
-        weights, tensors={name: weights.tensors[name] for name in trained if name in weights.tensors} | state
-    )
+    state, report = _state(_call(skeleton.build(config), executor), [weights], on_mismatch="skip")
+    # A subclass of the user's own has names and shapes that the skeleton lacks.
+    rest = {*trained, *report.unexpected_keys, *report.mismatched_keys}
+    return replace(weights, tensors={name: one for name, one in weights.tensors.items() if name in rest} | state)
 
 
 def _with_adapters_name(tensors: dict[str, Tensor], trained: Collection[str]) -> dict[str, Tensor]:

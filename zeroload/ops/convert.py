@@ -65,7 +65,7 @@ def convert(
         rename: As for `save`, from the source's names.
         include: As for `save`, by the new names.
         exclude: As for `save`, by the new names.
-        variant: As for [`load`][zeroload.load].
+        variant: As for [`load`][zeroload.load]. In a merge, it is the base's.
         merge_lora: Whether to add an adapter to its base's weights. The source is then `[base, adapter]`.
         resumable: Whether to carry the source's training state too, for [`resume`][zeroload.resume].
         to: "deepspeed" writes a run as a universal checkpoint, in a new folder, for DeepSpeed itself to resume.
@@ -131,7 +131,8 @@ def _ordinary(
 ) -> Prepared:
     dtype, format, max_shard_size, selection, chosen, resumable = options
     stored, entries, extras = _described(catalog, selection, dtype, chosen)
-    if not resumable and any(dtypes.rounds(t.dtype, entry.dtype) for t, entry in zip(stored, entries, strict=True)):
+    is_rounded = any(dtypes.rounds(t.dtype, entry.dtype) for t, entry in zip(stored, entries, strict=True))
+    if merged or (is_rounded and not resumable):
         target.rounded_files = catalog.read_from
     state = _training(catalog, selection, entries, chosen) if resumable else None
     is_adapter = bool(catalog.facts.adapter)
@@ -182,7 +183,8 @@ def _open(
 ) -> tuple[list[open.Checkpoint], bool]:
     """With whether they are dequantized. Each part is by itself, so that no weight gets another's scales."""
     sources = source if isinstance(source, list | tuple) else [source]
-    parts = [stack.enter_context(open.open(one, variant=variant)) for one in sources]
+    variants = [variant] * (len(sources) - merge_lora) + [None]  # An adapter has none.
+    parts = [stack.enter_context(open.open(one, variant=variants[at])) for at, one in enumerate(sources)]
     quantized = [part._catalog.label for part in parts if part._catalog.quantization]
     if is_dequantized := bool(quantized) and dtype not in (None, *dtypes.FLOAT8):
         parts = [open.Checkpoint(schemes.dequantized(part._catalog)) for part in parts]

@@ -20,9 +20,8 @@ from zeroload.models.transformers.adapters import has_adapters
 
 # A framework's ranks wait for each other as long as DeepSpeed's process group does: one may still be downloading.
 TIMEOUT_SECONDS = 1800
-_OPTION = re.compile(
-    r"(?<![\w(])(strict|rename|include|exclude|on_mismatch|tag|key|adapter|method|overwrite|fallback)="
-)
+_OPTIONS = "strict|rename|include|exclude|on_mismatch|tag|key|adapter|method|overwrite|fallback|timeout"
+_OPTION = re.compile(rf"(?<=\s)({_OPTIONS})=(?!\w+/)")
 _SENTENCE = re.compile(r"(?<=\.)(?= [A-Z])|(?=\n)")
 
 
@@ -35,14 +34,13 @@ def offering(*options: str) -> Iterator[None]:
         first, *sentences = _SENTENCE.split(str(error))
         kept = [one for one in sentences if {*_OPTION.findall(one)} <= {*options} and "[base, this one]" not in one]
         if kept != sentences:
-            verb = (
-                "save to another folder"
+            gap = "\n  " if "\n" in str(error) else " "
+            way_out = (
+                "Save to another folder."
                 if "overwrite=" in str(error)
-                else "call zeroload.load or zeroload.resume yourself"
+                else "zeroload's own calls have options for this."
             )
-            error.args = (
-                "".join([first, *kept]) + ("\n  " if "\n" in str(error) else " ") + f"Correct that, or {verb}.",
-            )
+            error.args = ("".join([first, *kept, gap, way_out]),)
         raise
 
 

@@ -5,15 +5,16 @@ Only classes of transformers and PEFT are built. Nothing that a config names is 
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from huggingface_hub import constants
 
 from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import replaced
-from zeroload.models.tensors import replace_tensors
 
 # The heads that a PEFT task puts on a base model.
 _HEADS = {
@@ -23,7 +24,7 @@ _HEADS = {
     "FEATURE_EXTRACTION": "AutoModel",
 }
 _OTHERWISE = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
-_LEFT_OUT = ("quantization_config", "auto_map", "transformers_weights")
+_LEFT_OUT = ("quantization_config", "transformers_weights")
 
 
 def is_known(config: Mapping[str, Any]) -> bool:
@@ -32,6 +33,13 @@ def is_known(config: Mapping[str, Any]) -> bool:
     return isinstance(kind := config.get("model_type"), str) and kind in transformers.CONFIG_MAPPING
 
 
+def has_classes(config: Mapping[str, Any]) -> bool:
+    import transformers
+
+    return all(hasattr(transformers, str(name)) for name in config.get("architectures") or ())
+
+
+@replaced(constants, "HF_HUB_OFFLINE", True)  # Some configs name a repository for a backbone.
 def build(config: Mapping[str, Any], adapter: Mapping[str, Any] | None = None, **sizes: int) -> Any:
     """Each tensor is one element, repeated. `sizes` are a `vocab_size` and `num_labels` of the adapter's own."""
     import transformers
@@ -48,9 +56,17 @@ def build(config: Mapping[str, Any], adapter: Mapping[str, Any] | None = None, *
         warnings.simplefilter("ignore")  # They are about training it.
         model = kind.from_config(settings, trust_remote_code=False) if hasattr(kind, "from_config") else kind(settings)
         model = model if adapter is None else _with_adapter(model, adapter)
-    # Any weight fits float32.
-    replace_tensors(model.float(), lambda one: torch.zeros((), dtype=one.dtype).expand(one.shape))
+    stand_in = functools.cache(_stand_in)  # Ties stay ties.
+    for module in model.modules():
+        for held in (module._parameters, module._buffers):
+            held.update({key: stand_in(one) for key, one in held.items() if one is not None})
     return model
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """Any weight fits float32."""
+    repeated = torch.zeros((), dtype=torch.float32 if tensor.is_floating_point() else tensor.dtype).expand(tensor.shape)
+    return torch.nn.Parameter(repeated, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else repeated
 
 
 def _with_adapter(model: Any, adapter: Mapping[str, Any]) -> Any:
