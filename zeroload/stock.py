@@ -232,6 +232,7 @@ def _load_checkpoint(
     )
     if first_file:  # It may hold any object, and the script has asked DeepSpeed to rebuild those.
         saved = torch.load(first_file, "cpu", mmap=True, weights_only=False)
+        engine.loaded_checkpoint_dp_world_size = saved.get("dp_world_size")
         client_state = {key: value for key, value in saved.items() if key not in _RESTORED}
     if not with_state:
         load(engine, folder, strict=load_module_strict, timeout=TIMEOUT_SECONDS)

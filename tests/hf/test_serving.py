@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import zeroload
-from tests.hf.test_trainer import trainer_for
+from tests.hf.test_trainer import train, trainer_for
 from tests.support import engines, frameworks
 from tests.support import transformers_models as hf
 from tests.support.frameworks import accelerate_on_cpu
@@ -39,6 +39,9 @@ def test_export_model_gives_what_a_pipeline_runs(stage, folder):
     with engines.on_first_rank() as first:
         if first:
             zeroload.convert([folder / "base", folder / "run/checkpoint-2"], folder / "later", merge_lora=True)
+            hf.tiny("tied", seed=2).save_pretrained(folder / "other")
+            with pytest.raises(zeroload.MismatchError, match=r"was not trained on .*other.*embed_tokens"):
+                zeroload.convert([folder / "other", folder / "run/checkpoint-2"], folder / "no", merge_lora=True)
     expected = peft.PeftModel.from_pretrained(
         hf.plain(AutoModelForCausalLM, folder / "base"), folder / "run/checkpoint-2"
     )
@@ -99,7 +102,7 @@ def test_what_cannot_be_merged_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"only an adapter.*Its config names '.*base'"):
         merge("adapter")
     with pytest.raises(ValueError, match="needs an adapter's folder"):
-        merge("adapter", "base")
+        merge("base")
     with pytest.raises(zeroload.MismatchError, match=r"has no .*layers\.1.*the base which the adapter was trained on"):
         merge("short", "adapter")
     with pytest.raises(zeroload.CheckpointError, match="the source itself"):
@@ -113,6 +116,20 @@ def test_what_cannot_be_merged_is_refused(tmp_path):
     with pytest.raises(zeroload.UnsupportedError, match="pissa, which changed its base"):
         merge("base", "adapter")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_the_trainer_names_a_checkpoint_that_is_not_this_runs(folder):
+    train(folder, max_steps=2)
+    with engines.all_raise(zeroload.MismatchError, "The model trains an adapter, and .* is a run that trained other"):
+        train(folder, folder / "run/checkpoint-2", adapter=lora())
+    for path, words in {
+        "run/checkpoint2": "Did you mean",
+        "run": "such as .*checkpoint-2",
+        "base": "from_pretrained",
+    }.items():
+        with engines.all_raise(zeroload.CheckpointNotFoundError, words):
+            train(folder, folder / path)
 
 
 def test_errors_name_the_adapter_as_the_cause(tmp_path):

@@ -10,6 +10,7 @@ import transformers
 import trl
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import zeroload.hf
 from tests.hf.test_trainer import StopAt, assert_close
@@ -145,3 +146,38 @@ def test_accelerate_with_two_models(on_ranks, tmp_path):
             loss_of(model, batch).backward()
             optimizer.step()
     assert_close(resumed, [numbers(model) for model, _ in pairs])
+
+
+SCHEDULES = {
+    "scaled": lambda optimizer, ranks: transformers.get_linear_schedule_with_warmup(optimizer, ranks, 8 * ranks),
+    "fixed": lambda optimizer, ranks: transformers.get_linear_schedule_with_warmup(optimizer, 2, 16),
+    "with its length in its state": lambda optimizer, ranks: CosineAnnealingLR(optimizer, 8 * ranks),
+}
+
+
+def an_accelerate_script_with_a_schedule(folder, kind, steps):
+    size = dist.get_world_size()
+    config = engines.config(
+        "3-fp32", optimizer=None, gradient_accumulation_steps=1, train_micro_batch_size_per_gpu=6 // size
+    )
+    ((model, optimizer), _), data = two_models()
+    with enabled(), accelerate_on_cpu():
+        accelerator, rates = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config)), []
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, SCHEDULES[kind](optimizer, size))
+        if (folder / "scheduler.bin").exists():
+            accelerator.load_state(folder)
+        for _ in range(model.global_steps, steps):
+            rates.append(optimizer.param_groups[0]["lr"])
+            accelerator.backward(loss_of(model, data[0]))
+            optimizer.step()
+            scheduler.step()
+        accelerator.save_state(folder)
+        return rates
+
+
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_accelerates_schedule_goes_on_as_it_would_have(kind, on_ranks, tmp_path):
+    def rates(ranks, name, steps):
+        return on_ranks(ranks, an_accelerate_script_with_a_schedule, folder=tmp_path / name, kind=kind, steps=steps)[0]
+
+    assert rates(2, "run", 2) + rates(3, "run", 4) + rates(3, "run", 6) == pytest.approx(rates(2, "unbroken", 6))

@@ -129,6 +129,10 @@ def _read_folder(files: Files, folder: Location, key: str | None, depth: int = 0
             catalog.config_dirs = [folder]
             return catalog
     found = [] if depth else tags.list_tags(folder)
+    if found and "model_index.json" in names:
+        raise SourceError(
+            f"{folder} is a pipeline of diffusers. Pass the folder of one of its models: {shorten(found)}."
+        )
     if len(found) > 1:
         raise tags.SeveralTags(f"{folder} has several tags and no `latest`: {shorten(found)}. Pick one with tag=.")
     if found:

@@ -43,7 +43,7 @@ class Universal(Generic[T]):
     def __init__(self, weights: Catalog[T], training: Training[T], tag: str | None) -> None:
         self.sources: list[T] = []
         """Those of the layout's entries."""
-        self.notes: list[str] = []
+        self.notes = ['To resume from it, add "checkpoint": {"load_universal": true} to the DeepSpeed config.']
         self._entries: list[Entry] = []
         self._files: list[PlannedFile] = []
         record = training.record
@@ -101,7 +101,11 @@ class Universal(Generic[T]):
 
     def _progress(self, record: Record) -> dict[Any, Any]:
         counters = {key: getattr(record, key) for key in ("global_steps", "global_samples", "skipped_steps")}
-        sizes = {"dp_world_size": 1, "mp_world_size": 1, "lr_scheduler": _schedule(record)}
+        sizes = {
+            "dp_world_size": record.settings.get("world_size", 1),
+            "mp_world_size": 1,
+            "lr_scheduler": _schedule(record),
+        }
         if record.settings.get("scheduler") and not (sizes["lr_scheduler"] or record.helpers.get("lr_scheduler")):
             self.notes.append(
                 f"The checkpoint has no state for {record.settings['scheduler']}. Pass load_lr_scheduler_states=False "

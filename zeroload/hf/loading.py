@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from transformers import trainer as stock
+from transformers.trainer_utils import get_last_checkpoint
 
-from zeroload.core.errors import CheckpointError
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError
 from zeroload.formats.folder import ALL_POINTS, STATE_PREFIX
 from zeroload.hf.checkpoints import RUN_FOLDER
 from zeroload.hf.saving import adapter_folders, follows_a_metric, group_of, on_rank_0, schedule_in_engine
@@ -20,6 +21,7 @@ from zeroload.ops.load import load
 from zeroload.ops.open import open as open_checkpoint
 from zeroload.ops.resume import resume as resume_engine
 from zeroload.ops.training.positional import with_optimizer
+from zeroload.storage.fs import not_found
 
 
 def _find(trainer: Any, checkpoint: Path) -> tuple[Path, list[str], list[tuple[str | None, Path]]]:
@@ -27,6 +29,20 @@ def _find(trainer: Any, checkpoint: Path) -> tuple[Path, list[str], list[tuple[s
     is_inside = any((checkpoint / RUN_FOLDER / name).exists() for name in ALL_POINTS)
     folder = checkpoint / RUN_FOLDER if is_inside else checkpoint
     return folder, os.listdir(folder), [one for one in adapter_folders(trainer.model, folder) if one[1].is_dir()]
+
+
+def require_checkpoint(folder: Path) -> None:
+    """The Trainer is about to open its state there, on every rank."""
+    if not folder.exists():
+        raise not_found(folder)
+    if not (folder / stock.TRAINER_STATE_NAME).exists():
+        inside = get_last_checkpoint(folder) if folder.is_dir() else None
+        advice = (
+            f"Pass a checkpoint in it, such as {inside}" if inside else "To start from weights, use from_pretrained"
+        )
+        raise CheckpointNotFoundError(
+            f"{folder} has no {stock.TRAINER_STATE_NAME}, so it is no run to resume. {advice}."
+        )
 
 
 @offering()

@@ -180,6 +180,14 @@ def _load_best_model(self: Any, original: Original) -> None:
 
 
 @_override
+def train(self: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
+    checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
+    if self.is_deepspeed_enabled and isinstance(checkpoint, str | os.PathLike):
+        loading.require_checkpoint(Path(checkpoint))
+    return original(*args, **kwargs)
+
+
+@_override
 def _inner_training_loop(self: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
     data = DataPosition(self, kwargs.get("resume_from_checkpoint")) if self.is_deepspeed_enabled else None
     with replaced(self, "_zeroload_data", data), trl.hooked():

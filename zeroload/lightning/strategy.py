@@ -89,6 +89,8 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         why = None
         if is_run and format_of(path):
             why = f"{path} is named as a weights file is, and would be a folder."
+        elif is_run and self.deepspeed_engine.micro_steps % self.deepspeed_engine.gradient_accumulation_steps():
+            why = "Its gradients so far are lost. Save after a number of batches that accumulate_grad_batches divides."
         elif is_run:
             try:
                 plain.freeze(own, as_stored, instances=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 from zeroload.core.catalog import Catalog
 from zeroload.core.errors import MismatchError, UnsupportedError, shorten
-from zeroload.core.reports import LoadReport
+from zeroload.core.reports import LoadReport, ResumeReport
 from zeroload.formats import folder as folders
 from zeroload.models.model import LiveModel
 from zeroload.models.transformers import adapter_configs, adapters, skeleton
@@ -23,6 +23,7 @@ from zeroload.models.transformers.views import OutgoingView
 from zeroload.ops.call import Call
 from zeroload.ops.matching import check_batch, match_batch
 from zeroload.ops.sources.state import LoadOptions, SourceState
+from zeroload.ops.training.bases import StateOnBase
 from zeroload.transfer.execute import Executor
 from zeroload.transfer.tensors import Tensor
 
@@ -36,7 +37,7 @@ def merged(parts: list[Catalog[Tensor]], executor: Executor, dtype: str | None) 
     # What the config said about starting is dealt with, and the skeleton is built from all the rest.
     parts, sizes = [*bases, replace(adapter, config_dirs=[])], dict[str, int]()
     call = _call(skeleton.build(config, settings), executor)
-    for name, shape in _incoming(call, parts).shapes().items():
+    for name, shape in _incoming(call, parts, ResumeReport()).shapes().items():
         if (own := call.model.by_name.get(name)) and own.shape != shape and own.shape[1:] == shape[1:]:
             base = adapters.base_of(call.model.module).config
             if own.shape[0] == getattr(base.get_text_config(), "vocab_size", None):
@@ -44,7 +45,13 @@ def merged(parts: list[Catalog[Tensor]], executor: Executor, dtype: str | None) 
             elif own.shape[0] == base.num_labels:
                 sizes["num_labels"] = shape[0]
     call = _call(skeleton.build(config, settings, **sizes), executor) if sizes else call
-    state, report = _state(call, parts)
+    try:
+        state, report = _state(call, parts)
+    except MismatchError as error:
+        raise MismatchError(
+            f"{adapter.label} was not trained on {bases[-1].label}: they disagree on "
+            f"{shorten(error.report.mismatched_keys if error.report else ())}. Name the base that it was trained on."
+        ) from error
     # A new head has only its trained copy.
     missing = [name for name in report.missing_keys if ".original_module." not in name]
     stray = [name for name in report.unexpected_keys if name.startswith(adapters.FILE_PREFIX)]
@@ -65,6 +72,8 @@ def merged(parts: list[Catalog[Tensor]], executor: Executor, dtype: str | None) 
 
 def _configs(bases: list[Catalog[Tensor]], adapter: Catalog[Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
     settings = folders.read_adapter_config(adapter.config_dirs[-1]) if adapter.config_dirs else {}
+    if wrong := [base.label for base in bases if base.is_adapter()]:
+        raise ValueError(f"{wrong[0]} is an adapter, and was given as the base. Name the whole model there.")
     if not (adapter.is_adapter() and settings):
         raise ValueError(f"Merging needs an adapter's folder with its config, and {adapter.label} is none.")
     if not bases:
@@ -116,15 +125,19 @@ def _call(module: Any, executor: Executor) -> Call:
     return Call(executor.group, executor, LiveModel(module, None), "auto", ExitStack(), math.nan, set())
 
 
-def _incoming(call: Call, parts: list[Catalog[Tensor]], on_mismatch: str = "error") -> SourceState:
-    return SourceState(call, parts, LoadOptions(strict=False, on_mismatch=on_mismatch))
+def _incoming(
+    call: Call, parts: list[Catalog[Tensor]], report: ResumeReport, on_mismatch: str = "error"
+) -> SourceState:
+    """A resumable save of an adapter has samples of its base."""
+    options, training = LoadOptions(strict=False, on_mismatch=on_mismatch), parts[-1].training
+    return StateOnBase(call, parts, options, training(), report) if training else SourceState(call, parts, options)
 
 
 def _state(
     call: Call, parts: list[Catalog[Tensor]], on_mismatch: str = "error"
 ) -> tuple[dict[str, Tensor], LoadReport]:
     """What a load would put into the model, as its state dict."""
-    incoming, report, state = _incoming(call, parts, on_mismatch), LoadReport(), dict[str, Tensor]()
+    incoming, state = _incoming(call, parts, report := ResumeReport(), on_mismatch), dict[str, Tensor]()
     for batch in incoming.batches():
         matched = match_batch(incoming, batch, report)
         check_batch(call, incoming, batch, matched, report, written=0)

@@ -84,8 +84,9 @@ def convert(
     started, wanted = time.monotonic(), dtypes.parse_dtype(dtype)
     if to not in (None, "deepspeed"):
         raise ValueError(f"to must be 'deepspeed' or None, not {to!r}.")
-    if to and (dtype or format or include is not None or exclude is not None or merge_lora or keep or overwrite):
-        raise ValueError("A universal checkpoint is the whole run as it is, in a new folder. Leave those options out.")
+    others = {"dtype": dtype, "format": format, "include": include, "exclude": exclude, "keep": keep}
+    if to and (given := [k for k, v in (others | {"merge_lora": merge_lora, "overwrite": overwrite}).items() if v]):
+        raise ValueError(f"A universal checkpoint is the whole run as it is, in a new folder, so leave {given[0]} out.")
     if resumable and merge_lora:
         raise ValueError("Training can't go on from merged weights, so a merge can't be resumable.")
     target = NewFolder(destination, tag) if to else Destination(destination, tag, keep, overwrite, is_live=False)
@@ -98,7 +99,7 @@ def convert(
         if merge_lora:
             from zeroload.ops.as_a_model import merged
 
-            catalog, view = merged([part._catalog.mapped(_placed, None) for part in parts], executor, wanted)
+            catalog, view = merged([_with_samples(part._catalog) for part in parts], executor, wanted)
             catalog = catalog.renamed(new_names(catalog.names, rename))
         if isinstance(target, NewFolder):
             prepared = _universal(catalog, target, tag, executor)
@@ -164,6 +165,11 @@ def _universal(catalog: Catalog, target: NewFolder, tag: str | None, executor: E
     files = Universal(weights, state.mapped(_placed), None if tag is None else str(tag))
     layout = files.layout(target.path, _carried(catalog, None, resumable=True, is_dequantized=False))
     return Prepared(files.sources, layout, {}, target, files.notes, skipped=[*state.record.lost_client_state])
+
+
+def _with_samples(part: Catalog) -> Catalog[Tensor]:
+    is_run = part.facts.adapter and part.facts.writer == "zeroload"
+    return part.mapped(_placed, part.training() if is_run and part.training else None)
 
 
 def _placed(tensor: StoredTensor | Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def offering(*options: str) -> Iterator[None]:
         yield
     except ZeroloadError as error:
         first, *sentences = _SENTENCE.split(str(error))
-        kept = [one for one in sentences if {*_OPTION.findall(one)} <= {*options} and "[base, this one]" not in one]
+        kept = [one for one in sentences if {*_OPTION.findall(one)} <= {*options} and "[base, " not in one]
         if kept != sentences:
             gap = "\n  " if "\n" in str(error) else " "
             way_out = (

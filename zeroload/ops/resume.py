@@ -16,13 +16,14 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroload.core.catalog import Catalog
-from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, shorten
+from zeroload.core.errors import CheckpointError, CheckpointNotFoundError, MismatchError, UnsupportedError, shorten
 from zeroload.core.names import Patterns, Rename, Selection, new_names, resolve_prefixes
 from zeroload.core.reports import ResumeReport, list_changes
 from zeroload.core.training import VERBATIM, Record, Training
 from zeroload.formats import plain
 from zeroload.models.training import LiveTraining
 from zeroload.models.transformers import models as hf
+from zeroload.models.transformers.adapters import has_adapters
 from zeroload.models.unwritten import check_buffers
 from zeroload.ops.call import Call, collective
 from zeroload.ops.load import load_into
@@ -133,6 +134,12 @@ def resume_into(
     record, cohorts = training.record, by_parameter.by_name(training.record)
     exclude, unwanted = _split_exclude(options.exclude)
     _require_client_state(record, unwanted, label)
+    # A load takes a base alone, and a run that never had the adapter would pass for one.
+    if options.strict and has_adapters(call.model.module) and cohorts and call.model.by_name.keys().isdisjoint(cohorts):
+        raise MismatchError(
+            f"The model trains an adapter, and {label} is a run that trained other parameters: {shorten(cohorts)}. "
+            "The model is unchanged. To train an adapter on its weights, load them as the base, and start a new run."
+        )
     if not options.reset_optimizer:
         by_parameter.check(call, live, training, cohorts, label)
     elif live.why_verbatim and any(flat.optimizer.state.get(flat.memory) for flat in live.flats):

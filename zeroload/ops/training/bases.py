@@ -140,8 +140,8 @@ class StateOnBase(SourceState):
             self._report.mismatched_keys += others
             raise MismatchError(
                 f"{self.sources[-1].label} was trained on other frozen weights than this model would have: "
-                f"{len(others):,} differ, such as {shorten(others)}. Put the base that it was trained on first in a "
-                "list, [base, run], or load that beforehand. To go on with other values all the same, name them in "
+                f"{len(others):,} differ, such as {shorten(others)}. Start from the base that it was trained on. "
+                "You can put that first in a list, [base, run]. To go on with other values all the same, name them in "
                 f"on_mismatch={{{others[0]!r}: 'skip'}}, which takes glob patterns.",
                 self._report,
             )
