@@ -55,9 +55,10 @@ def _patch_deepspeed(stack: ExitStack) -> None:
 
 
 def _patch_accelerate(stack: ExitStack) -> None:
-    from zeroload.hf import accelerator
+    from zeroload.hf import accelerator, schedules
 
     stack.enter_context(accelerator.hooked())
+    stack.enter_context(schedules.hooked())
 
 
 def _patch_transformers(stack: ExitStack) -> None:

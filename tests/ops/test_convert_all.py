@@ -30,7 +30,7 @@ def test_an_adapter_over_its_base_is_refused(tmp_path, capsys):
     alone = shutil.copy(VERSION_1 / "adapter/adapter_model.safetensors", tmp_path / "lora.safetensors")
     for adapter in (VERSION_1 / "adapter", alone):
         assert cli.main(["convert", str(adapter), str(tmp_path / "out"), "--base", str(VERSION_1 / "base")]) == 2
-        assert "merge_lora=True" in capsys.readouterr().err
+        assert "--merge-lora" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
 
 

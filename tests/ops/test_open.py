@@ -64,7 +64,7 @@ def test_overriding_half_of_a_tie_is_noted(tmp_path):
 
 def test_a_name_that_is_no_path_goes_to_the_hub(tmp_path, monkeypatch):
     save_file(weights(), tmp_path / "model.safetensors")
-    monkeypatch.setattr(hub, "download", lambda name, revision: {("me/model", "v1"): tmp_path}[name, revision])
+    monkeypatch.setattr(hub, "download", lambda name, revision, variant: {("me/model", "v1"): tmp_path}[name, revision])
     assert_same(open_checkpoint("me/model", revision="v1"), weights())
     with pytest.raises(CheckpointNotFoundError, match="me/model"):
         open_checkpoint(type(tmp_path)("me/model"))

@@ -73,7 +73,7 @@ def test_keep_leaves_a_tag_that_someone_has_touched(change, tmp_path):
     report = tagged(run, "s2", "s3", "s4", keep=1)
     assert catalog_of(folder) == before
     assert tags_in(run) - {"best", "a"} == {folder.name, "s4"}
-    assert folder.name in report.notes[-2]
+    assert report.notes[-1].endswith(f": {folder.name}")
 
 
 def test_keep_goes_on_in_a_run_that_was_moved_and_leaves_added_files(tmp_path):

@@ -14,7 +14,6 @@ from zeroload.core.errors import UnsupportedError
 from zeroload.core.patching import wrapped
 from zeroload.core.runs import Run
 from zeroload.formats.folder import ALL_POINTS, STATE_PREFIX, are_diffusers
-from zeroload.hf.schedules import load_state
 from zeroload.models.deepspeed import engines
 from zeroload.models.deepspeed.partitions import is_partitioned
 from zeroload.models.model import LiveModel
@@ -34,11 +33,7 @@ _BLOCK_ELEMENTS = 1 << 22
 def hooked() -> Iterator[None]:
     from accelerate import Accelerator  # type: ignore[import-untyped,unused-ignore]
 
-    with (
-        wrapped(Accelerator, "get_state_dict", get_state_dict),
-        wrapped(Accelerator, "save_model", save_model),
-        wrapped(Accelerator, "load_state", load_state),
-    ):
+    with wrapped(Accelerator, "get_state_dict", get_state_dict), wrapped(Accelerator, "save_model", save_model):
         yield
 
 

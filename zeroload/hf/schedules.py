@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
+from zeroload.core.patching import wrapped
 from zeroload.models.deepspeed import engines
 
 _PACE = "_zeroload_ranks"
 """On a scheduler, and so in its state dict: the number of ranks that its position counts by, if not the job's."""
 
 
-def load_state(accelerator: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+def hooked() -> AbstractContextManager[None]:
+    from accelerate import Accelerator  # type: ignore[import-untyped,unused-ignore]
+
+    return wrapped(Accelerator, "load_state", _load_state)
+
+
+def _load_state(accelerator: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     for wrapper in accelerator._schedulers:
         inner = [getattr(optimizer, "optimizer", None) for optimizer in wrapper.optimizers]
