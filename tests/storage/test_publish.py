@@ -73,6 +73,25 @@ def test_a_kill_before_any_operation(tmp_path, old, new):
         assert (version(left), sorted(os.listdir(left))) == (0, tidy)
 
 
+def test_a_kill_of_the_save_that_clears_up_after_a_kill(tmp_path):
+    def remains(folder):
+        copies = []
+
+        def kill(operation):
+            if operation in ("rename", "replace", "unlink"):
+                copies.append(shutil.copytree(folder, f"{folder}-{len(copies)}"))
+
+        with before_each_operation(kill):
+            write(folder, NEW, *KINDS[1])
+        return [tmp_path / copy for copy in copies]
+
+    tidy = {path.name for path in write(tmp_path / "out", OLD, *KINDS[1])}
+    untidy = [once for once in remains(tmp_path / "out") if any(once.glob("interim-*"))]
+    for twice in (*remains(untidy[0]), *remains(untidy[-1])):
+        write(twice, OLD, *KINDS[1])
+        assert (version(twice), set(os.listdir(twice))) == (0, tidy)
+
+
 @pytest.mark.parametrize(
     ("old", "new"), [(KINDS[1], KINDS[1]), (KINDS[0], KINDS[1]), (KINDS[0], KINDS[4]), (KINDS[4], KINDS[0])], ids=str
 )

@@ -126,6 +126,21 @@ def test_the_next_save_clears_what_a_dead_one_left(bucket, changes):
     assert (version(bucket), bucket.names(), bucket.unfinished()) == (0, tidy, ["out/someone's.log"])
 
 
+@pytest.mark.parametrize("changes", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
+def test_so_it_does_if_the_one_between_died_while_clearing_up(bucket, changes):
+    url = f"{bucket.url}/out"
+    zeroload.convert(OLD, url, **TWO)
+    tidy = bucket.names()
+    for allowed in (4, changes):
+        dies_after(bucket, allowed)
+        with pytest.raises(CheckpointError, match="403"):
+            zeroload.convert(NEW, url, **TWO)
+        assert any("interim" in name for name in bucket.names())
+    bucket.proxy.reset()
+    zeroload.convert(OLD, url, **TWO)
+    assert (version(bucket), bucket.names()) == (0, tidy)
+
+
 def test_a_first_save_that_is_cut_short_is_no_checkpoint(bucket):
     bucket.proxy.fault = lambda request: 403 if request.changes_objects and "index" in request.path else None
     with pytest.raises(CheckpointError, match="403"):

@@ -219,7 +219,8 @@ def are_sound(folder: Location, files: Iterable[str]) -> bool:
 
 def left_over(folder: Location, texts: Iterable[bytes]) -> list[str]:
     """What the saves that wrote these journals added and never published, or replaced and never removed."""
-    if not (journals := [journal for journal in map(Journal.decode, texts) if journal.files]):
+    lines = (line for text in texts for line in text.splitlines())
+    if not (journals := [journal for journal in map(Journal.decode, lines) if journal.files]):
         return []
     found = saves_in(folder, fs.list_folder(folder))
     if any(one.is_damaged for one in found):  # There is no telling what it uses.

@@ -218,11 +218,12 @@ class _DiskTransaction(Transaction[Path]):
         self._close(has_failed=False)
 
     def _end_others(self) -> list[bytes]:
-        journals = []
-        for name in self._rivals(os.listdir(self.folder)):
-            other = self.folder / name
+        others, journals = [self.folder / name for name in self._rivals(os.listdir(self.folder))], []
+        if any(carried := [*map(_journal_in, others)]):
+            self._write(_JOURNAL_NAME, b"\n".join(carried))
+        for other in others:
             with contextlib.suppress(OSError):
-                other = other.rename(self._draft / name)  # At once, in case its owner is alive.
+                other = other.rename(self._draft / other.name)  # At once, in case its owner is alive.
             journals.append(_journal_in(other))
             shutil.rmtree(other, ignore_errors=True)
         return journals

@@ -153,7 +153,8 @@ class Transaction(ABC, Generic[L]):
         """Remove the draft, whoever made it, and the folder if that leaves it empty."""
 
     @abstractmethod
-    def _end_others(self) -> list[bytes]: ...
+    def _end_others(self) -> list[bytes]:
+        """Their journals first become the lines of this one's, in case it too is killed before it has cleared up."""
 
     @abstractmethod
     def _close(self, has_failed: bool) -> None: ...

@@ -266,6 +266,8 @@ class _S3Transaction(Transaction[Url]):
         names = self._rivals(self._store.list(self.folder)) if self._is_marked else []
         others = [self._store.begin(self.folder, name, self._is_ours) for name in names]
         journals = [other.journal() for other in others]
+        if any(journals):
+            self.put(self.name, b"\n".join(journals))
         for other in others:
             other.clear()
         return journals
