@@ -142,6 +142,7 @@ class Bench:
                 rows[name] = row._replace(seconds=[*row.seconds, round(took, 6)], extra_bytes=extra)
                 if check:
                     check(name)
+                    dist.barrier()  # The next round may remove what a rank is still checking.
         return list(rows.values())
 
 

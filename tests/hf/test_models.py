@@ -168,7 +168,7 @@ assert not {{"transformers", "peft", "accelerate", "lightning"}} & set(sys.modul
 @pytest.mark.slow
 def test_transformers_4(tmp_path):
     # Without dependencies, so that torch is left alone.
-    pins = ["transformers==4.57.6", "huggingface_hub==0.36.0", "tokenizers==0.22.1"]
+    pins = ["transformers==4.57.6", "huggingface_hub==0.36.0", "tokenizers==0.22.1", "datasets==4.0.0"]
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", tmp_path / "site"]
     subprocess.run([*install, "--no-deps", *pins], check=True)
     subprocess.run([*install, "requests"], check=True)
