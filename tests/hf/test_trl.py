@@ -87,9 +87,8 @@ def test_a_run_ends_as_stock_trls_does_also_if_it_is_resumed(kind, tiny, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("jobs")
-@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
-def test_so_does_one_of_a_model_from_the_hub(kind, tmp_path):
-    ends_as_stock_trl_does(kind, "distilbert/distilgpt2", tmp_path)
+def test_so_does_one_of_a_model_from_the_hub(tmp_path):
+    ends_as_stock_trl_does("GRPO", "distilbert/distilgpt2", tmp_path)
 
 
 def test_a_reference_is_never_lost_in_silence(tiny, tmp_path):

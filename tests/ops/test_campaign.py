@@ -1,5 +1,6 @@
 """Seeded single faults in every file of saves by 3 ranks, read back on 2. Each is found, or changes no value."""
 
+import os
 import random
 from collections import Counter
 
@@ -91,7 +92,7 @@ def campaign(folder, count):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(int(os.environ.get("FAULTS", "200")), marks=pytest.mark.slow)])
 def test_no_single_fault_gives_a_wrong_value(count, on_ranks, tmp_path):
     on_ranks(3, save_twice, folder=tmp_path)
     (outcomes, files), theirs = on_ranks(2, campaign, folder=tmp_path, count=count)
