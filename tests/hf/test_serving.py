@@ -103,6 +103,8 @@ def test_what_cannot_be_merged_is_refused(tmp_path):
         merge("adapter")
     with pytest.raises(ValueError, match="needs an adapter's folder"):
         merge("base")
+    with pytest.raises(ValueError, match="is an adapter, and was given as the base"):
+        merge("adapter", "base")
     with pytest.raises(zeroload.MismatchError, match=r"has no .*layers\.1.*the base which the adapter was trained on"):
         merge("short", "adapter")
     with pytest.raises(zeroload.CheckpointError, match="the source itself"):

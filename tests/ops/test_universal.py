@@ -108,4 +108,7 @@ def test_refusals_leave_nothing_behind(on_ranks, tmp_path):
         zeroload.convert(weights(Net), tmp_path / "out", to="deepspeed")
     with pytest.raises(zeroload.CheckpointError, match="needs a new or empty folder"):
         zeroload.convert(tmp_path / "sgd", tmp_path / "sgd", to="deepspeed")
+    for name, value in {"dtype": "bf16", "include": [], "exclude": []}.items():
+        with pytest.raises(ValueError, match=f"leave {name} out"):
+            zeroload.convert(tmp_path / "sgd", tmp_path / "out", to="deepspeed", **{name: value})
     assert os.listdir(tmp_path) == ["sgd"]

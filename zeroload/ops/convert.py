@@ -84,8 +84,16 @@ def convert(
     started, wanted = time.monotonic(), dtypes.parse_dtype(dtype)
     if to not in (None, "deepspeed"):
         raise ValueError(f"to must be 'deepspeed' or None, not {to!r}.")
-    others = {"dtype": dtype, "format": format, "include": include, "exclude": exclude, "keep": keep}
-    if to and (given := [k for k, v in (others | {"merge_lora": merge_lora, "overwrite": overwrite}).items() if v]):
+    others = {
+        "dtype": dtype,
+        "format": format,
+        "include": include is not None,
+        "exclude": exclude is not None,
+        "keep": keep,
+        "merge_lora": merge_lora,
+        "overwrite": overwrite,
+    }
+    if to and (given := [name for name, value in others.items() if value]):
         raise ValueError(f"A universal checkpoint is the whole run as it is, in a new folder, so leave {given[0]} out.")
     if resumable and merge_lora:
         raise ValueError("Training can't go on from merged weights, so a merge can't be resumable.")
