@@ -1,6 +1,7 @@
 import contextlib
 import os
 from fractions import Fraction
+from functools import partial
 from unittest import mock
 
 import deepspeed
@@ -201,6 +202,14 @@ def test_our_saves_resume_on_other_ranks_and_give_a_plain_module(on_ranks, tmp_p
         modules += [Module.load_from_checkpoint(tmp_path / name) for name in ("last.ckpt", "stock.ckpt")]
     for module in modules:
         torch.testing.assert_close({k: v.numpy() for k, v in module.state_dict().items()}, halfway, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2, hardware="cpu")
+def test_deepspeed_saves_in_the_middle_of_gradient_accumulation(tmp_path):
+    accumulating = mock.patch.object(lightning, "Trainer", partial(lightning.Trainer, accumulate_grad_batches=2))
+    with accumulating, pytest.warns(UserWarning, match="accumulate_grad_batches divides"):
+        run(steps=1, save=tmp_path / "middle.ckpt")
+    assert (tmp_path / "middle.ckpt" / "latest").read_text() == "checkpoint"
 
 
 def test_under_enable_load_full_weights_outlasts_the_first_step(on_ranks, tmp_path):

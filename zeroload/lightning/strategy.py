@@ -18,6 +18,7 @@ from zeroload.core.errors import CheckpointError
 from zeroload.formats import plain, tags
 from zeroload.formats.table import format_of
 from zeroload.lightning.folders import TAG, own_state
+from zeroload.models.deepspeed.training import is_accumulating
 from zeroload.ops.call import collective
 from zeroload.ops.fallback import TIMEOUT_SECONDS, fall_back, is_supported, offering
 from zeroload.ops.load import load
@@ -89,7 +90,7 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         why = None
         if is_run and format_of(path):
             why = f"{path} is named as a weights file is, and would be a folder."
-        elif is_run and self.deepspeed_engine.micro_steps % self.deepspeed_engine.gradient_accumulation_steps():
+        elif is_run and is_accumulating(self.deepspeed_engine):
             why = "Its gradients so far are lost. Save after a number of batches that accumulate_grad_batches divides."
         elif is_run:
             try:

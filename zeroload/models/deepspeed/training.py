@@ -29,7 +29,7 @@ class EngineProgress:
                 "resumable=True."
             )
         self.engine = whole[0]
-        if self._is_accumulating():
+        if is_accumulating(self.engine):
             raise UnsupportedError(
                 "The engine is in the middle of gradient accumulation, and its gradients so far can't be carried. "
                 "Call this straight after the engine.step() that advances engine.global_steps."
@@ -78,19 +78,20 @@ class EngineProgress:
         optimizer = self.engine.optimizer
         return getattr(optimizer, "loss_scaler", None) or getattr(optimizer, "loss_scale_config", optimizer)
 
-    def _awaits_step(self) -> bool:
-        """Whether a backward pass has run since the last step. Each stage shows that in its own way."""
-        optimizer, stage = self.engine.optimizer, self.engine.zero_optimization_stage()
-        if stage == 3:
-            return bool(getattr(optimizer, "_epilogue_ran_this_backward", False) or optimizer.micro_step_id)
-        return getattr(optimizer, "micro_step_id", -1) >= 0
 
-    def _is_accumulating(self) -> bool:
-        engine = self.engine
-        if getattr(engine, "_unmanaged_backward_count", 0) or self._awaits_step():
-            return True
-        told = engine._is_gradient_accumulation_boundary  # Accelerate counts for itself, and tells the engine.
-        if told is not None:
-            return not told
-        managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
-        return managed and engine.micro_steps % engine.gradient_accumulation_steps() != 0
+def _awaits_step(engine: Any) -> bool:
+    """Whether a backward pass has run since the last step. Each stage shows that in its own way."""
+    optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
+    if stage == 3:
+        return bool(getattr(optimizer, "_epilogue_ran_this_backward", False) or optimizer.micro_step_id)
+    return getattr(optimizer, "micro_step_id", -1) >= 0
+
+
+def is_accumulating(engine: Any) -> bool:
+    if getattr(engine, "_unmanaged_backward_count", 0) or _awaits_step(engine):
+        return True
+    told = engine._is_gradient_accumulation_boundary  # Accelerate counts for itself, and tells the engine.
+    if told is not None:
+        return not told
+    managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
+    return managed and engine.micro_steps % engine.gradient_accumulation_steps() != 0
