@@ -372,24 +372,25 @@ def test_key_and_tag_are_never_ignored(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.ranks(2, hardware="cpu")
-@pytest.mark.parametrize(
-    ("method", "is_cached", "most_mib"),
-    [("direct", True, 32), ("exchange", True, 128), ("direct", False, 64), ("exchange", False, 128)],
-)
-def test_memory_does_not_grow_with_the_model(method, is_cached, most_mib, tmp_path):
-    """With a cast. A save leaves most of its files out of the cache, and reads that wait fill the whole pool."""
+@pytest.mark.parametrize(("method", "most_mib"), [("direct", 64), ("exchange", 128)])
+def test_memory_does_not_grow_with_the_model(method, most_mib, tmp_path):
+    """With a cast, which fills the whole pool once reads run in threads. Any read that waits may start them."""
 
-    def peak_mib(layers):
+    def peaks_mib(layers):
         def make():
             return nn.ParameterList(nn.Parameter(torch.ones(5001, 5001)) for _ in range(layers))  # 100 MB each
 
-        model, folder = engines.build("3-fp32", make), tmp_path / str(layers)
-        zeroload.save(model, folder, max_shard_size="150MB")
-        for path in folder.iterdir() if is_cached else ():
-            path.read_bytes()
-        return transformers_models.peak_mib(zeroload.load, engines.build("3-bf16", make), folder, method=method)
+        def load():
+            return transformers_models.peak_mib(zeroload.load, engines.build("3-bf16", make), folder, method=method)
 
-    assert max(peak_mib(2), peak_mib(8)) < most_mib
+        folder = tmp_path / str(layers)
+        zeroload.save(engines.build("3-fp32", make), folder, max_shard_size="150MB")
+        cold = load()  # A save leaves most of its files out of the cache.
+        for path in folder.iterdir():
+            path.read_bytes()
+        return cold, load()
+
+    assert max(*peaks_mib(2), *peaks_mib(8)) < most_mib
 
 
 def test_a_tensor_can_still_be_resized_after_a_load_and_a_save(tmp_path):

@@ -1,6 +1,7 @@
 """Tiny transformers models, and the truth about them as plain transformers and DeepSpeed's own gathering give it."""
 
 import contextlib
+import gc
 import os
 import re
 from pathlib import Path
@@ -114,6 +115,7 @@ def peak_mib(function, *arguments, **options):
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
+    gc.collect()  # Garbage that went during the call would hide as much of its rise.
     Path("/proc/self/clear_refs").write_text("5")
     before = peak()
     function(*arguments, **options)
