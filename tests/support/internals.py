@@ -1,12 +1,17 @@
 """What tests of behaviour must change inside zeroload. They reach it only from here, so a redesign edits one file."""
 
+import contextlib
 import functools
+import gc
 
+from zeroload.core.patching import without_collections
 from zeroload.formats import detect
 from zeroload.models.deepspeed import refusals
+from zeroload.models.model import LiveModel
 from zeroload.ops import save
 from zeroload.storage import fs
 from zeroload.transfer import reader, spreading
+from zeroload.transfer.pool import Pool
 
 _LIMITS = {
     "chunk_bytes": ["transfer.pool.CHUNK_BYTES"],
@@ -89,3 +94,16 @@ def before_writing(monkeypatch, action):
 
 def shard_the_trainers_saves(monkeypatch, size):
     monkeypatch.setattr("zeroload.hf.saving.save", functools.partial(save.save, max_shard_size=size))
+
+
+@contextlib.contextmanager
+def leaving_nothing():
+    """The block runs without Python's collector. None of the pools and descriptions that it makes may outlive it."""
+
+    def alive():
+        return {one for one in gc.get_objects() if type(one) in (Pool, LiveModel)}
+
+    with without_collections():
+        before = alive()
+        yield
+        assert alive() == before

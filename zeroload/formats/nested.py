@@ -44,59 +44,62 @@ def catalog_of(label: str, tree: object, key: str | None, as_stored: plain.AsSto
 
 def flatten(label: str, tree: object, as_stored: plain.AsStored) -> Catalog:
     """Name every tensor in `tree` by its dotted path. A bare tensor is named `tensor`."""
-    catalog = Catalog(label)
-    naming = limits.Budget(
-        limits.NAMING_BYTES,
-        lambda: CheckpointError(f"{label} is over the limit on the number of its values. Pass key= to pick one dict."),
-    )
-    extra_budget = plain.new_budget()
-    ancestors: set[int] = set()
+    walk = _Walk(label, as_stored)
+    walk.visit(None, tree)
+    return walk.catalog
 
-    def keep(table: dict[str, Any], name: str, value: object) -> None:
-        if name in catalog.tensors or name in catalog.extra_state or name in catalog.unreadable:
-            raise CheckpointError(f"{label} has two values named {name!r}. Pass key= to pick one dict.")
-        table[name] = value
 
-    def visit(path: str | None, value: object) -> None:
-        name = "tensor" if path is None else path
-        naming.spend(_NAME_BYTES + len(name))
+class _Walk:
+    def __init__(self, label: str, as_stored: plain.AsStored) -> None:
+        self.catalog, self._as_stored = Catalog(label), as_stored
+        too_many = f"{label} is over the limit on the number of its values. Pass key= to pick one dict."
+        self._naming = limits.Budget(limits.NAMING_BYTES, lambda: CheckpointError(too_many))
+        self._extra_budget = plain.new_budget()
+        self._ancestors: set[int] = set()
+
+    def visit(self, path: str | None, value: object) -> None:
+        catalog, name = self.catalog, "tensor" if path is None else path
+        self._naming.spend(_NAME_BYTES + len(name))
         try:
             is_plain = type(value) in _SCALARS or (is_extra_state(name) and as_array(value))
-            stored = None if is_plain else as_stored(value)
+            stored = None if is_plain else self._as_stored(value)
             if stored is not None:
-                keep(catalog.tensors, name, stored)
+                self._keep(catalog.tensors, name, stored)
             elif is_extra_state(name):
-                keep(catalog.extra_state, name, plain.freeze(value, as_stored, extra_budget))
+                self._keep(catalog.extra_state, name, plain.freeze(value, self._as_stored, self._extra_budget))
             elif isinstance(value, Mapping):
-                descend(path, value, value.items())
+                self._descend(path, value, value.items())
             elif isinstance(value, (list, tuple)):
-                descend(path, value, enumerate(value))
+                self._descend(path, value, enumerate(value))
         except UnsupportedError as error:
-            keep(catalog.unreadable, name, str(error))
+            self._keep(catalog.unreadable, name, str(error))
         except plain.NotPlain as error:
-            keep(catalog.unreadable, name, f"it is extra state that is not plain data: it {error}")
+            self._keep(catalog.unreadable, name, f"it is extra state that is not plain data: it {error}")
 
-    def descend(path: str | None, parent: Any, children: Iterable[tuple[object, object]]) -> None:
-        if id(parent) in ancestors:
+    def _keep(self, table: dict[str, Any], name: str, value: object) -> None:
+        catalog = self.catalog
+        if name in catalog.tensors or name in catalog.extra_state or name in catalog.unreadable:
+            raise CheckpointError(f"{catalog.label} has two values named {name!r}. Pass key= to pick one dict.")
+        table[name] = value
+
+    def _descend(self, path: str | None, parent: Any, children: Iterable[tuple[object, object]]) -> None:
+        if id(parent) in self._ancestors:
             return  # Everything in it gets a name where it first appears.
-        if len(ancestors) >= limits.DEPTH:
+        if len(self._ancestors) >= limits.DEPTH:
             raise CheckpointError(
-                f"{label} is over the limit of {limits.DEPTH} on nesting. Pass key= to pick one dict."
+                f"{self.catalog.label} is over the limit of {limits.DEPTH} on nesting. Pass key= to pick one dict."
             )
-        naming.spend(_CHILD_BYTES * len(parent))
-        ancestors.add(id(parent))
+        self._naming.spend(_CHILD_BYTES * len(parent))
+        self._ancestors.add(id(parent))
         if isinstance(metadata := getattr(parent, "_metadata", None), dict):
-            naming.spend((_NAME_BYTES + len(path or "")) * len(metadata))
+            self._naming.spend((_NAME_BYTES + len(path or "")) * len(metadata))
             for module, about in metadata.items():
                 if type(module) is str and isinstance(about, dict) and limits.is_count(about.get("version")):
-                    catalog.versions[".".join(filter(None, (path, module)))] = about["version"]
+                    self.catalog.versions[".".join(filter(None, (path, module)))] = about["version"]
         for step, child in children:
             if type(child) not in _SCALARS or (isinstance(step, str) and is_extra_state(step)):
-                visit(f"{step}" if path is None else f"{path}.{step}", child)
-        ancestors.remove(id(parent))
-
-    visit(None, tree)
-    return catalog
+                self.visit(f"{step}" if path is None else f"{path}.{step}", child)
+        self._ancestors.remove(id(parent))
 
 
 def is_extra_state(name: str) -> bool:

@@ -115,8 +115,8 @@ def attach(files: Files, folder: Location, catalog: Catalog) -> None:
         catalog.training = functools.partial(_fail, error)
         return
 
-    recorded = Facts(writer="zeroload", save=record.save)
-    require_one_save(folder.parent, [catalog, Catalog(str(folder / RECORD_NAME), facts=recorded)])
+    weights, recorded = Catalog(catalog.label, facts=catalog.facts), Facts(writer="zeroload", save=record.save)
+    require_one_save(folder.parent, [weights, Catalog(str(folder / RECORD_NAME), facts=recorded)])
 
     @functools.cache
     def parts(role: str) -> list[Catalog]:
@@ -128,7 +128,7 @@ def attach(files: Files, folder: Location, catalog: Catalog) -> None:
                     f"use zeroload.load{f' after removing {folder}' if role == MASTERS else ''}."
                 )
             found.append(safetensors_file.read(files.open(folder / name)))
-            require_one_save(folder.parent, [catalog, found[-1]])
+            require_one_save(folder.parent, [weights, found[-1]])
         return found
 
     def read(role: str) -> dict[str, StoredTensor]:

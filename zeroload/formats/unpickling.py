@@ -156,6 +156,10 @@ class Unpickler:
             **functions,
         }
 
+    def close(self) -> None:
+        """The functions lead back here, so the pickle and all that it made would stay until Python collects cycles."""
+        del self._functions, self._persistent
+
     def load(self) -> Any:
         for state in (self._stack, self._marks, self._memo):
             state.clear()

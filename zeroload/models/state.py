@@ -84,14 +84,14 @@ class ModelState:
         self.view = OutgoingView(model, executor, options.adapter, options.merge_lora, form, renamed, resumable)
         self._model, self._executor = model, executor
         model.join(executor.group)
-        self.hooked = hooked_roots(model, has_save_hooks)
+        self.hooked = hooked = hooked_roots(model, has_save_hooks)
         exact = self.dtype in ("float32", "float64")
         if exact:
             model.deepspeed.require_masters()
         with without_collections():
-            self.readings = {tensor: tensor.reading(exact) for tensor in model.tensors}
+            self.readings = readings = {tensor: tensor.reading(exact) for tensor in model.tensors}
         self._run_hooks = functools.lru_cache(1)(
-            lambda root: run_save_hooks(model, executor, self.hooked[root], self.readings.__getitem__)
+            lambda root: run_save_hooks(model, executor, hooked[root], readings.__getitem__)
         )
         self.extra_state: dict[str, Any] = {}
         """Rank 0's, frozen as plain data."""
@@ -144,9 +144,10 @@ class ModelState:
 
     def _dropped(self, root: str, name: str, value: Tensor) -> Tensor:
         """A hook's result that is too large to keep: its hooks run again when it is needed."""
+        run_hooks = self._run_hooks
 
         def again() -> torch.Tensor:
-            return self._run_hooks(root)[name].regions[0].data.pieces[0].memory
+            return run_hooks(root)[name].regions[0].data.pieces[0].memory
 
         return Tensor.of(value.shape, Derived(value.dtype, again), value.regions[0].placement)
 

@@ -69,7 +69,7 @@ class LiveTraining:
         try:
             self.schemas = optimizer_state.schemas_of(self.flats)
         except NotSplittable as error:
-            self.schemas, self.why_verbatim = {}, error
+            self.schemas, self.why_verbatim = {}, NotSplittable(*error.args)  # Its traceback would keep the call.
         self.kind = next((schema.kind for schema in self.schemas.values()), type(self._inner).__name__)
 
     @property

@@ -51,33 +51,35 @@ def describe(flats: Sequence[FlatGroup]) -> tuple[list[Any], dict[str, torch.Ten
     """The tree, and its tensors by name."""
     _require_in_memory(flats)
     tensors: dict[str, torch.Tensor] = {}
-
-    def encode(value: Any, path: str) -> Any:
-        if isinstance(value, dict):
-            return {key: encode(item, f"{path}.{key}") for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(encode(item, f"{path}.{at}") for at, item in enumerate(value))
-        if not torch.is_tensor(value):
-            return value
-        if problem := why_not_dense(local(value)):
-            raise plain.NotPlain(f"holds a tensor that {problem}")
-        dtype = dtypes.from_torch(value.dtype)
-        tensors[name := f"{path}.{dtype}"] = local(value)
-        layout = ([*value.shape], [*map(repr, getattr(value, "placements", ()))]) if is_dtensor(value) else None
-        if layout and not all(text in _placements(like, value.ndim) for text in layout[1]):
-            raise plain.NotPlain(f"holds a DTensor with the placements {layout[1]}")
-        return {_TENSOR: (name, dtype, [*local(value).shape], _is_apart(value, like), layout)}
-
     try:
-        tree: list[Any] = []
-        for table, keys, like in _tables(flats):  # noqa: B007
-            tree.append(encode({key: table[key] for key in keys}, str(len(tree))))
+        tree = [
+            _encoded({key: table[key] for key in keys}, str(at), like, tensors)
+            for at, (table, keys, like) in enumerate(_tables(flats))
+        ]
         return plain.freeze(tree, lambda _: None), tensors
     except plain.NotPlain as error:
         raise UnsupportedError(
             f"The state of the optimizer {type(flats[0].optimizer).__name__} can't be saved: it {error}. For the "
             "weights alone, save without resumable=True."
         ) from None
+
+
+def _encoded(value: Any, path: str, like: torch.Tensor, tensors: dict[str, torch.Tensor]) -> Any:
+    """With a description in place of each tensor, which goes to `tensors`."""
+    if isinstance(value, dict):
+        return {key: _encoded(item, f"{path}.{key}", like, tensors) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_encoded(item, f"{path}.{at}", like, tensors) for at, item in enumerate(value))
+    if not torch.is_tensor(value):
+        return value
+    if problem := why_not_dense(local(value)):
+        raise plain.NotPlain(f"holds a tensor that {problem}")
+    dtype = dtypes.from_torch(value.dtype)
+    tensors[name := f"{path}.{dtype}"] = local(value)
+    layout = ([*value.shape], [*map(repr, getattr(value, "placements", ()))]) if is_dtensor(value) else None
+    if layout and not all(text in _placements(like, value.ndim) for text in layout[1]):
+        raise plain.NotPlain(f"holds a DTensor with the placements {layout[1]}")
+    return {_TENSOR: (name, dtype, [*local(value).shape], _is_apart(value, like), layout)}
 
 
 def sizes_in(tree: Any) -> dict[str, int]:

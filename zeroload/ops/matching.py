@@ -199,9 +199,11 @@ class Checks:
         return reference._replace(data=self._sink(name, dtype, is_equal), placement=where)
 
     def _sink(self, name: str, dtype: str, is_right: Callable[[Run, torch.Tensor], bool]) -> Sink:
+        failed = self._failed  # A sink that had `self` would be in a cycle with the moves.
+
         def look(run: Run, data: memoryview) -> None:
             if not is_right(run, torch.frombuffer(data, dtype=dtypes.to_torch(dtype))):
-                self._failed.add(name)
+                failed.add(name)
 
         return Sink(dtype, look)
 

@@ -38,7 +38,8 @@ class Task(NamedTuple):
 
 class Copier:
     def __init__(self, group: RankGroup, progress: Progress, in_flight: int) -> None:
-        self._heartbeat, self._progress = group.heartbeat, progress
+        # Not a method: the reader would then keep this object, and so the pool, until Python collects cycles.
+        self._advance = partial(_advance, group, progress)
         self.pool = Pool()
         self.ledger = Ledger(partial(group.rendezvous, "checking checksums"), group.rank)
         self.reader = Reader(self.pool, self.ledger, self._advance, group.size, in_flight)
@@ -127,9 +128,10 @@ class Copier:
         if name not in self.overflowed and dtypes.overflows(values, dtype):
             self.overflowed.add(name)
 
-    def _advance(self, nbytes: float) -> None:
-        self._heartbeat()
-        self._progress.advance(nbytes)
+
+def _advance(group: RankGroup, progress: Progress, nbytes: float) -> None:
+    group.heartbeat()
+    progress.advance(nbytes)
 
 
 def _shifted(run: Run, shift: int) -> Run:

@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import re
 from collections.abc import Callable, Collection
+from contextlib import closing
 from typing import Any
 
 from zeroload.core import limits
@@ -212,7 +213,8 @@ def _parse(index: File) -> Any:
         raise _malformed(index, f"it is over the limit of {limits.PICKLE_BYTES:,} bytes")
     functions = {"torch.Size": lambda sizes: tuple(sizes) if limits.is_shape(sizes) else None}
     try:
-        return Unpickler(index.read(0, index.size), functions, no_storages).load()
+        with closing(Unpickler(index.read(0, index.size), functions, no_storages)) as unpickler:
+            return unpickler.load()
     except BadPickle as error:
         raise _malformed(index, f"its pickle {error}") from error
 

@@ -287,7 +287,8 @@ def _parse_zip(file: File) -> TorchFile:
     if root + "byteorder" in zipped.members and zipped.read(root + "byteorder", 16) != b"little":
         raise _big_endian(file)
     rebuilder = _Rebuilder(file, zipped.read(pickles[0], limits.PICKLE_BYTES))
-    tree = rebuilder.unpickler.load()
+    with contextlib.closing(rebuilder.unpickler) as unpickler:
+        tree = unpickler.load()
     for key, typed in rebuilder.storages.items():
         found = zipped.locate(f"{root}data/{key}")
         if found.nbytes != typed.storage.nbytes:
@@ -307,7 +308,8 @@ def _parse_legacy(file: File) -> TorchFile:
     while True:
         rebuilder = _Rebuilder(file, file.read(0, min(length, file.size)))
         try:
-            _, _, system, tree, keys = [rebuilder.unpickler.load() for _ in range(5)]
+            with contextlib.closing(rebuilder.unpickler) as unpickler:
+                _, _, system, tree, keys = [unpickler.load() for _ in range(5)]
             break
         except ShortPickle:
             if length >= file.size:
@@ -320,7 +322,7 @@ def _parse_legacy(file: File) -> TorchFile:
     storages = rebuilder.storages
     if type(keys) is not list or len(keys) != len(storages) or any(type(key) is not str for key in keys):
         raise BadPickle("doesn't list the storages that it uses")
-    position = rebuilder.unpickler.position
+    position = unpickler.position
     for key in keys:
         typed = storages.pop(key, None)
         if typed is None:

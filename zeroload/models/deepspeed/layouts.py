@@ -61,21 +61,20 @@ def class_names(kind: type) -> list[str]:
 
 def describe(root: nn.Module) -> Unsplit:
     found = Unsplit()
-    known: dict[type, Any] = {}
-
-    def walk(module: nn.Module, prefix: str, traced: str) -> None:
-        module, through = wrappers.inside(module)
-        found.modules[prefix], found.traced[prefix] = module, traced + through
-        if (kind := type(module)) not in known:
-            known[kind] = next(filter(None, map(_LAYOUTS.get, class_names(kind))), None)
-        if known[kind]:
-            known[kind](module, prefix, found)
-        for name, child in found.children.get(id(module)) or module._modules.items():
-            if child is not None:
-                walk(child, f"{prefix}{name}.", f"{traced}{through}{name}.")
-
-    walk(root, "", "")
+    _walk(root, "", "", found, {})
     return found
+
+
+def _walk(module: nn.Module, prefix: str, traced: str, found: Unsplit, known: dict[type, Any]) -> None:
+    module, through = wrappers.inside(module)
+    found.modules[prefix], found.traced[prefix] = module, traced + through
+    if (kind := type(module)) not in known:
+        known[kind] = next(filter(None, map(_LAYOUTS.get, class_names(kind))), None)
+    if known[kind]:
+        known[kind](module, prefix, found)
+    for name, child in found.children.get(id(module)) or module._modules.items():
+        if child is not None:
+            _walk(child, f"{prefix}{name}.", f"{traced}{through}{name}.", found, known)
 
 
 def _pipeline(pipeline: Any, prefix: str, found: Unsplit) -> None:
