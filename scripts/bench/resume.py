@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import zeroload
-from bench.harness import Row, own_slices, run_command, zero3_config
+from bench.harness import Row, own_slices, run_command, warm, zero3_config
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # Both 1 and 2 ranks can checksum these parts of a tensor without gathering it.
@@ -87,8 +87,10 @@ def _race(bench, folder, ours, universal_tag):
     engine = _engine(bench, **({"checkpoint": {"load_universal": True}} if universal_tag else {}))
     truth = torch.load(folder / "checksums0") | torch.load(folder / "checksums1")
 
-    def prepare(_):
+    def prepare(name):
         """As in a new engine, with no moments yet."""
+        tag = universal_tag if universal_tag and name == "load_checkpoint" else "step"
+        warm(ours if name.endswith("resumable save") else folder / tag)
         engine.basic_optimizer.state.clear()
         engine.global_steps = 0
         for memory in (*engine.optimizer.fp32_partitioned_groups_flat, *engine.optimizer.fp16_partitioned_groups_flat):
