@@ -11,7 +11,7 @@ from tests.support import engines, internals
 from tests.support.models import Net, weights
 
 
-@pytest.mark.ranks(2, hardware="cpu")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(("setup", "make"), [("3-bf16", Net), ("2-bf16", hooked)])
 def test_no_verb_leaves_its_buffers_behind(setup, make, tmp_path, monkeypatch):
     internals.shrink(monkeypatch, kept_bytes=0)
@@ -32,6 +32,8 @@ def test_no_verb_leaves_its_buffers_behind(setup, make, tmp_path, monkeypatch):
         average.update()
         with average.applied():
             pass
+        zeroload.save(average, tmp_path / "average")
+        zeroload.load(average, tmp_path / "average")
 
     for call in (
         save_in_the_background_and_verify,

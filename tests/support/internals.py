@@ -101,7 +101,7 @@ def leaving_nothing():
     """The block runs without Python's collector. None of the pools and descriptions that it makes may outlive it."""
 
     def alive():
-        return {one for one in gc.get_objects() if type(one) in (Pool, LiveModel)}
+        return {one for one in gc.get_objects() if issubclass(type(one), (Pool, LiveModel))}
 
     with without_collections():
         before = alive()
