@@ -327,7 +327,7 @@ def _read_index(files: Files, index: File, key: str | None) -> Catalog:
     finally:
         index.require_current()  # A save switches the index before it touches a shard.
 
-    training.require_one_save(index.path, list(shards.values()))
+    training.require_one_save(index.path, ((part.label, part.facts) for part in shards.values()))
     # transformers loads what the index doesn't list too, and our own aliases and extra state are of that kind.
     holders = dict(weight_map)
     for shard, part in shards.items():

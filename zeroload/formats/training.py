@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -87,9 +87,9 @@ def _is_sound(record: Record) -> bool:
     )
 
 
-def require_one_save(label: Location, parts: Sequence[Catalog]) -> None:
+def require_one_save(label: Location, parts: Iterable[tuple[str, Facts]]) -> None:
     """A file that another tool wrote has no identity: it is taken for an edit. Nor has one of version 1."""
-    saves = {part.facts.save: part.label for part in parts if part.facts.save or part.facts.writer}
+    saves = {facts.save: file for file, facts in parts if facts.save or facts.writer}
     if len(saves) > 1:
         raise CheckpointError(
             f"{label} mixes the files of different saves: {shorten(saves.values(), ' and ')}. "
@@ -115,8 +115,8 @@ def attach(files: Files, folder: Location, catalog: Catalog) -> None:
         catalog.training = functools.partial(_fail, error)
         return
 
-    weights, recorded = Catalog(catalog.label, facts=catalog.facts), Facts(writer="zeroload", save=record.save)
-    require_one_save(folder.parent, [weights, Catalog(str(folder / RECORD_NAME), facts=recorded)])
+    weights = catalog.label, catalog.facts  # Not the catalog, which would be in a cycle with `parts`.
+    require_one_save(folder.parent, [weights, (str(folder / RECORD_NAME), Facts(writer="zeroload", save=record.save))])
 
     @functools.cache
     def parts(role: str) -> list[Catalog]:
@@ -127,8 +127,8 @@ def attach(files: Files, folder: Location, catalog: Catalog) -> None:
                     f"{folder / name} is missing. Copy it again, or use another tag. For the weights alone, "
                     f"use zeroload.load{f' after removing {folder}' if role == MASTERS else ''}."
                 )
-            found.append(safetensors_file.read(files.open(folder / name)))
-            require_one_save(folder.parent, [weights, found[-1]])
+            found.append(part := safetensors_file.read(files.open(folder / name)))
+            require_one_save(folder.parent, [weights, (part.label, part.facts)])
         return found
 
     def read(role: str) -> dict[str, StoredTensor]:
