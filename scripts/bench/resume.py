@@ -89,8 +89,7 @@ def _race(bench, folder, ours, universal_tag):
 
     def prepare(name):
         """As in a new engine, with no moments yet."""
-        tag = universal_tag if universal_tag and name == "load_checkpoint" else "step"
-        warm(ours if name.endswith("resumable save") else folder / tag)
+        warm(files[name])
         engine.basic_optimizer.state.clear()
         engine.global_steps = 0
         for memory in (*engine.optimizer.fp32_partitioned_groups_flat, *engine.optimizer.fp16_partitioned_groups_flat):
@@ -100,10 +99,16 @@ def _race(bench, folder, ours, universal_tag):
         if engine.global_steps != 1 or any(truth[key] != sums for key, sums in _checksums(engine).items()):
             raise SystemExit(f"wrong result: {name}")
 
-    contenders = {"zeroload.resume": partial(zeroload.resume, engine, folder, progress=False)}
+    contenders, files = {}, {}
+
+    def enter(name, reads, function):
+        contenders[name], files[name] = function, reads
+
+    resume = partial(zeroload.resume, engine, progress=False)
+    enter("zeroload.resume", folder / "step", partial(resume, folder))
     if ours:
-        contenders["zeroload.resume, from a resumable save"] = partial(zeroload.resume, engine, ours, progress=False)
-    contenders["load_checkpoint"] = partial(engine.load_checkpoint, folder, universal_tag)
+        enter("zeroload.resume, from a resumable save", ours, partial(resume, ours))
+    enter("load_checkpoint", folder / (universal_tag or "step"), partial(engine.load_checkpoint, folder, universal_tag))
     rows = bench.race(contenders, prepare, check)
     moments_bytes = sum(master.nbytes for master in engine.optimizer.fp32_partitioned_groups_flat) * len(_MOMENTS)
     return [row._replace(extra_bytes=max(0, row.extra_bytes - moments_bytes)) for row in rows]
