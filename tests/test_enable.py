@@ -18,7 +18,7 @@ from tests.support.cluster import environment, run_together
 from tests.support.engines import all_raise, assert_same, step
 from tests.support.frameworks import enabled
 from tests.support.models import Net, weights
-from tests.support.pool import free_port
+from zeroload.ops.launch import reserve_port
 
 
 class Halving(Net):
@@ -180,7 +180,7 @@ LAUNCHERS = {
 
 
 def launch(launcher, ranks, *arguments):
-    command = LAUNCHERS[launcher].format(ranks=ranks, port=free_port()).split()
+    command = LAUNCHERS[launcher].format(ranks=ranks, port=reserve_port()).split()
     return run_together(([*command, "zeroload.run", *arguments], environment(GLOO_SOCKET_IFNAME="lo")))[0]
 
 
@@ -204,7 +204,7 @@ def test_a_usual_script_trains_on_two_ranks_and_resumes_on_three(script, launche
 @pytest.mark.slow
 @pytest.mark.xdist_group("jobs")
 def test_doctor(tmp_path):
-    command = f"deepspeed --num_gpus 2 --master_port {free_port()} --module zeroload doctor {tmp_path}"
+    command = f"deepspeed --num_gpus 2 --master_port {reserve_port()} --module zeroload doctor {tmp_path}"
     (output,) = run_together((command.split(), environment(GLOO_SOCKET_IFNAME="lo")))
     for line in ("ranks: 2, over gloo", f"torch {torch.__version__}", "is shared by all ranks", "write: ", "read: "):
         assert output.count(line) == 1

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import zeroload
-from tests.support.pool import free_port
+from zeroload.ops.launch import reserve_port
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -54,7 +54,7 @@ def test_an_install_works_outside_the_checkout(way, tmp_path):
     assert all(Path(file).is_relative_to(tmp_path) for file in run(sys.executable, "-c", program, **outside).split())
     assert run(tmp_path / "site" / "bin" / "zeroload", "inspect", "out", **outside).endswith("whole\n")
     assert (tmp_path / "site/zeroload/py.typed").exists()
-    launcher = [BIN / "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    launcher = [BIN / "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", reserve_port()]
     script = shutil.copy(ROOT / "scripts/unchanged.py", tmp_path)
     assert "the same weights" in run(*launcher, "-m", "zeroload.run", script, "exported", **outside)
 
@@ -70,7 +70,7 @@ def test_the_demo():
 @pytest.mark.xdist_group("jobs")
 def test_gpt2_on_8_ranks_under_the_deepspeed_launcher(tmp_path):
     def script(ranks, name, *arguments):
-        launcher = [BIN / "deepspeed", "--num_gpus", ranks, "--master_port", free_port()]
+        launcher = [BIN / "deepspeed", "--num_gpus", ranks, "--master_port", reserve_port()]
         return run(*launcher, ROOT / "scripts" / name, model, *arguments, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
     model, log = "openai-community/gpt2", tmp_path / "log"

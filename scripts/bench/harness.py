@@ -9,7 +9,6 @@ import math
 import multiprocessing
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import time
@@ -24,6 +23,8 @@ import torch.multiprocessing
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.utils import serialization
+
+from zeroload.ops.launch import reserve_port
 
 # A Llama's hidden size, intermediate size and layers, or one tensor's rows and columns.
 MODELS = {"500M model": (1280, 3456, 21), "5B model": (3840, 10240, 27), "4 GB tensor": (50_000, 40_000)}
@@ -116,13 +117,10 @@ class Bench:
 
     def on_ranks(self, size, function, *arguments):
         """Run `function(bench, *arguments)` on new DeepSpeed ranks, and return rank 0's result."""
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
         # Ranks fork from a server that has done the slow imports, but for those that would start CUDA.
         slow = [] if self.gpu else ["deepspeed", "transformers.models.llama.modeling_llama"]
         multiprocessing.set_forkserver_preload(["torch._dynamo", *slow])
-        given = (size, port, self, function, arguments, dict(os.environ))
+        given = (size, reserve_port(), self, function, arguments, dict(os.environ))
         torch.multiprocessing.start_processes(_rank, given, size, start_method="forkserver")
         return pickle.loads((self.folder / "result").read_bytes())
 

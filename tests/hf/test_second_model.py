@@ -18,8 +18,8 @@ import zeroload
 from tests.hf.test_peft import adapted, lora
 from tests.support import engines, inference_server
 from tests.support import transformers_models as hf
-from tests.support.pool import free_port
 from tests.test_docs import as_a_script, examples, quick_start
+from zeroload.ops.launch import reserve_port
 
 *STREAMS, SGLANG, VLLM = examples("docs/inference-engines.md")
 
@@ -55,7 +55,7 @@ def test_a_merge_that_breaks_a_tie_gives_both_weights_and_says_so():
 
 @pytest.fixture
 def server():
-    command = [sys.executable, inference_server.__file__, str(port := free_port())]
+    command = [sys.executable, inference_server.__file__, str(port := reserve_port())]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
@@ -71,7 +71,7 @@ def server():
 def test_another_process_gives_the_trainers_logits_after_each_sync(server, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setitem(sys.modules, "sglang.srt.utils", inference_server)
-    exec(SGLANG, names := {"url": server, "host": "127.0.0.1", "port": free_port(), "workers": 1})
+    exec(SGLANG, names := {"url": server, "host": "127.0.0.1", "port": reserve_port(), "workers": 1})
     for kind in ("tied", "mixtral", "lora"):
         plain = hf.tiny("tied" if kind == "lora" else kind)
         stored, before = set(hf.files_of(hf.saved(plain, tmp_path / kind))), hf.logits(make(kind))

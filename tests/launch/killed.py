@@ -20,7 +20,7 @@ import torch.distributed.run
 
 import zeroload
 from tests.support import damage, engines, training
-from tests.support.pool import free_port
+from zeroload.ops.launch import reserve_port
 
 folder, kills, steps = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 
@@ -62,6 +62,6 @@ def train(start):
 if start := os.environ.get("TORCHELASTIC_RESTART_COUNT"):
     train(int(start))
 else:
-    where = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    where = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {reserve_port()}"
     how = f"--max-restarts {kills} --start-method fork --run-path"
     torch.distributed.run.main([*where.split(), *how.split(), __file__, *sys.argv[1:]])

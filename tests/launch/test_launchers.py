@@ -3,17 +3,18 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import types
 
 import pytest
+import torch.distributed as dist
 
 import zeroload
 from tests.support.cluster import ROOT, environment, run_together
-from tests.support.pool import free_port
 from zeroload import RankError
-from zeroload.ops.launch import _ask_mpi, device_index, discover, first_host
+from zeroload.ops.launch import _ask_mpi, device_index, discover, first_host, reserve_port
 
 HELLO = ROOT / "tests/launch/hello.py"
 ONLY_LOOPBACK = "--mca oob_tcp_if_include lo --mca btl self,vader"
@@ -117,6 +118,13 @@ def places(output):
     return [tuple(place) for place in json.loads(line)]
 
 
+def test_a_reserved_port_is_taken_but_torchs_store_can_listen_on_it():
+    port = reserve_port()
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(("127.0.0.1", port))
+    assert dist.TCPStore("127.0.0.1", port, 1, is_master=True).add("key", 3) == 3
+
+
 def local_ranks(*commands):
     return [local for _, local in places("".join(run_together(*commands)))]
 
@@ -140,7 +148,7 @@ def no_mpi4py(bare, tmp_path):
 @pytest.mark.slow
 def test_only_the_variables_of_srun_without_mpi4py_or_a_compiler(no_mpi4py):
     step = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 SLURM_STEP_NODELIST=localhost"
-    job = free_port()  # Any number that tests which run side by side don't share.
+    job = reserve_port()  # Any number that tests which run side by side don't share.
     tasks = [variables(f"{step} SLURM_JOB_ID={job} SLURM_PROCID={n} SLURM_LOCALID={n}") for n in (0, 1)]
     assert local_ranks(*(([sys.executable, HELLO, "--step"], no_mpi4py | task) for task in tasks)) == [0, 1]
 
@@ -160,12 +168,12 @@ def test_only_the_variables_of_srun_without_mpi4py_or_a_compiler(no_mpi4py):
     ],
 )
 def test_under_each_launcher_where_hostname_fails(launcher, ranks, bare):
-    assert local_ranks(([*launcher.format(port=free_port()).split(), HELLO], bare)) == list(range(ranks))
+    assert local_ranks(([*launcher.format(port=reserve_port()).split(), HELLO], bare)) == list(range(ranks))
 
 
 @pytest.mark.slow
 def test_a_process_group_that_the_user_made(bare):
-    shared = bare | variables(f"WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}")
+    shared = bare | variables(f"WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={reserve_port()}")
     command = [sys.executable, HELLO, "--own-group", "--step"]
     assert local_ranks(*((command, shared | {"RANK": rank}) for rank in "01")) == [0, 1]
 

@@ -30,7 +30,6 @@ import torch.distributed as dist
 import transformers
 
 import zeroload
-from tests.support.pool import free_port
 from zeroload.formats import detect
 from zeroload.ops.save import save
 
@@ -94,16 +93,14 @@ def trained(model, version):
     return engine
 
 
-def save_on_rank(rank, port, folder, version, options, two_hosts, before_operation, pipe):
+def save_on_rank(rank, folder, version, options, two_hosts, before_operation, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     if hasattr(os, "SCHED_BATCH"):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if rank:
-        pipe.recv()  # Else it would find the port closed, and wait long to try again.
-    store = dist.TCPStore("127.0.0.1", port, 2, rank == 0, wait_for_workers=False)
+    store = dist.TCPStore("127.0.0.1", pipe.recv() if rank else 0, 2, rank == 0, wait_for_workers=False)
     if rank == 0:
-        pipe.send("listening")
+        pipe.send(store.port)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     zeroload.init_distributed()
     model = transformers.GPT2Model(CONFIG)
@@ -128,8 +125,8 @@ def save_on_rank(rank, port, folder, version, options, two_hosts, before_operati
 
 def attempt(folder, version, options, two_hosts=False, before_operation=lambda rank: None, seconds=120):
     """Save until a rank dies or time is up, and kill what is left. Returns the seconds taken if the save ended."""
-    port, (pipes, theirs) = free_port(), zip(FORK.Pipe(), FORK.Pipe(), strict=True)
-    arguments = (port, folder, version, options, two_hosts, before_operation)
+    pipes, theirs = zip(FORK.Pipe(), FORK.Pipe(), strict=True)
+    arguments = (folder, version, options, two_hosts, before_operation)
     ranks = [FORK.Process(target=save_on_rank, args=(rank, *arguments, theirs[rank])) for rank in (0, 1)]
     deaths = []
 

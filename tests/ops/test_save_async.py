@@ -24,10 +24,10 @@ from tests.support import cluster, engines, internals
 from tests.support.engines import all_raise, assert_same, from_all_ranks, seen, step
 from tests.support.hosts import spread
 from tests.support.models import Net, Stack, weights
-from tests.support.pool import free_port
 from tests.support.training import progress, start
 from zeroload import CheckpointError
 from zeroload.ops import save, snapshot
+from zeroload.ops.launch import reserve_port
 from zeroload.transfer import device
 
 
@@ -309,7 +309,12 @@ ending.set()
 @pytest.mark.slow
 @pytest.mark.parametrize("outcome", ["works", "fails"])
 def test_exit_waits_and_reports_after_the_process_group_is_destroyed(outcome, tmp_path):
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    job = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(reserve_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     command, pipes = [sys.executable, "-c", ENDS_AT_ONCE, tmp_path, outcome], {"stdout": -1, "stderr": -2, "text": True}
     with contextlib.ExitStack() as stack:
         ranks = [subprocess.Popen(command, env=cluster.environment(RANK=rank, **job), **pipes) for rank in "01"]

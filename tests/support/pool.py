@@ -3,11 +3,12 @@
 import multiprocessing
 import multiprocessing.connection
 import os
-import socket
 import time
 
 import psutil
 import pytest
+
+from zeroload.ops.launch import reserve_port
 
 _TEST_SECONDS = 300
 # After one rank has failed, the others mostly wait for it in vain.
@@ -24,12 +25,6 @@ _LATE_IMPORTS = [
 ]
 TEST_MODULES = set()
 """Those whose tests will run on ranks. The server imports them, so that no rank has to."""
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def check_descriptor(descriptor):
@@ -49,7 +44,7 @@ class Pool:
         on_cpu = os.environ.get("DS_ACCELERATOR") != "cuda"  # Importing DeepSpeed starts CUDA, which can't be forked.
         everything = ["tests.support.rank", *_LATE_IMPORTS, *sorted(TEST_MODULES)]
         context.set_forkserver_preload(everything if on_cpu else ["torch", "torch._dynamo"])
-        port = free_port()
+        port = reserve_port()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

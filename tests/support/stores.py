@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from zeroload.ops.launch import reserve_port
+
 KEY, SECRET = "dummy-key", "dummy-secret"
 
 
@@ -55,8 +57,7 @@ def client(endpoint):
 @contextlib.contextmanager
 def s3_server(folder):
     """Gives its name and endpoint: SeaweedFS if `weed` is on the PATH, and otherwise moto's server."""
-    with contextlib.ExitStack() as held:
-        ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)]
+    ports = [reserve_port() for _ in range(8)]
     if shutil.which("weed"):
         user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))

@@ -235,10 +235,17 @@ def _ask_mpi(rank: int, size: int) -> tuple[str, int]:
         )
     # After an uncaught error, MPI would wait at exit for the other ranks, which are waiting for this one.
     atexit.register(lambda: run.set_abort_status(int(hasattr(sys, "last_value"))))
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        incoming = rank, (socket.gethostname(), probe.getsockname()[1])
+    incoming = rank, (socket.gethostname(), reserve_port() if rank == 0 else 0)
     return world.allreduce(incoming, op=MPI.MIN)[1]
+
+
+def reserve_port() -> int:
+    """A port for a server that starts later. Linux gives it to no other socket while this process lives."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # A server that also sets this can listen on it.
+    holder.bind(("", 0))
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
 
 
 def _interface_for_gloo(address: str, found: Mapping[str, str]) -> str | None:
