@@ -24,6 +24,8 @@ def run(bench):
     yield "Resume on the same 2 ranks", bench.on_ranks(2, _race, folder, ours, None)
     shutil.rmtree(ours)
 
+    # Where libaio is installed, the first conversion would spend minutes compiling an op.
+    run_command([sys.executable, "-c", "from deepspeed.checkpoint import aio_io; aio_io.available()"])
     universal = folder / "universal"
     convert = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
     seconds, peak_bytes = run_command([*convert, "--input_folder", folder / "step", "--output_folder", universal])
